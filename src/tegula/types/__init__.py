@@ -1,0 +1,1 @@
+"""Element types, annotations, limits and errors. Imports nothing else of Tegula."""

@@ -1,0 +1,107 @@
+"""Element types, and the rules by which they mix."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import ml_dtypes
+import numpy as np
+
+from tegula.types.errors import DTypeError
+
+
+class DType:
+    """An element type. There is one object for each: `DType("float32") is f32`."""
+
+    _known: ClassVar[dict[Any, DType]] = {}
+
+    name: str
+    kind: str  # "b"ool, "i"nt, "u"nsigned or "f"loat
+    bits: int
+    numpy: np.dtype[Any]
+    low: int  # the range of an integer type or bool
+    high: int
+
+    def __new__(cls, name: object) -> DType:
+        if isinstance(name, DType):
+            return name
+        try:
+            return cls._known[np.dtype(name) if isinstance(name, type) else name]
+        except (KeyError, TypeError):
+            names = " ".join(dict.fromkeys(dtype.name for dtype in cls._known.values()))
+            raise DTypeError(f"{name!r} is not an element type of Tegula", f"use one of: {names}") from None
+
+    @property
+    def size(self) -> int:
+        """Bytes per element."""
+        return self.bits // 8
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in "iu"
+
+    @property
+    def computed(self) -> DType:
+        """The type that arithmetic uses: f32 for the narrow floats."""
+        return f32 if self.is_float and self.bits < 32 else self
+
+    @property
+    def accumulator(self) -> DType:
+        """The type that sums and products of matrices use."""
+        return self.computed if self.is_float or self.bits >= 32 else i32
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[type[DType], tuple[str]]:
+        return DType, (self.name,)
+
+
+def _define(name: str, kind: str, scalar: Any) -> DType:
+    dtype = object.__new__(DType)
+    dtype.name, dtype.kind, dtype.numpy = name, kind, np.dtype(scalar)
+    dtype.bits = 8 * dtype.numpy.itemsize
+    dtype.low = -(1 << dtype.bits - 1) if kind == "i" else 0
+    dtype.high = 1 if kind == "b" else dtype.low + (1 << dtype.bits) - 1
+    DType._known.update({name: dtype, dtype.numpy: dtype, scalar.__name__: dtype})
+    return dtype
+
+
+bool_ = _define("bool", "b", np.bool_)
+i8 = _define("i8", "i", np.int8)
+i16 = _define("i16", "i", np.int16)
+i32 = _define("i32", "i", np.int32)
+i64 = _define("i64", "i", np.int64)
+u8 = _define("u8", "u", np.uint8)
+u16 = _define("u16", "u", np.uint16)
+u32 = _define("u32", "u", np.uint32)
+u64 = _define("u64", "u", np.uint64)
+f16 = _define("f16", "f", np.float16)
+bf16 = _define("bf16", "f", ml_dtypes.bfloat16)
+f32 = _define("f32", "f", np.float32)
+f64 = _define("f64", "f", np.float64)
+f8e4m3fn = _define("f8e4m3fn", "f", ml_dtypes.float8_e4m3fn)
+f8e5m2 = _define("f8e5m2", "f", ml_dtypes.float8_e5m2)
+
+
+def integer(bits: int, signed: bool = True) -> DType:
+    """The integer type of a given width."""
+    return DType(f"{'i' if signed else 'u'}{bits}")
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The type of an operation on arrays of `a` and `b`, as in PyTorch, except that bf16 and f16 do not mix."""
+    if a is b:
+        return a
+    low, high = sorted((a, b), key=lambda dtype: (dtype.is_float, dtype.kind != "b", dtype.bits, dtype.kind != "u"))
+    if high.is_float:
+        mixes = not any(t.is_float and t.bits == 8 for t in (a, b)) and (low.kind, low.bits) != ("f", high.bits)
+    else:
+        mixes = not any(t.kind == "u" and t.bits > 8 for t in (a, b))
+    if not mixes:
+        raise DTypeError(f"{a} and {b} have no common type", "convert one operand with tg.cast")
+    return i16 if (low, high) == (u8, i8) else high
