@@ -1,0 +1,192 @@
+"""The array primitives. With the elementwise operations of `scalar`, every operator is written over these."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from tegula.ir import polynomial, scalar
+from tegula.ir.expr import AXES, ONE, TRUE, ZERO, Buffer, Expr, Shape, const, node
+
+_BOUND = frozenset(AXES)
+
+
+def fill(shape: Shape, value: Expr) -> Expr:
+    """The array of a scalar, which may depend on the position through `AXES`: a constant or an iota."""
+    if not shape:
+        return value
+    return node("fill", (value,), value.dtype, shape, None, (value.lo, value.hi), _BOUND)
+
+
+def view(source: Expr, shape: Shape, indices: Sequence[Expr]) -> Expr:
+    """The array whose element at `AXES` is `source[indices]`: a slice, a transpose, a broadcast or a split.
+
+    The indices are linear in `AXES`, and lie within `source` unless the view is empty.
+    """
+    unit = {axis: ZERO for axis, size in zip(AXES, shape) if size is ONE}
+    indices = [substitute(index, unit) for index in indices] if unit else indices
+    if shape == source.shape and tuple(indices) == positions(shape):
+        return source
+    if source.op == "view":
+        return view(source.args[0], shape, at(source.args[1:], indices))
+    if source.op == "fill":
+        return fill(shape, at(source.args, indices)[0])
+    if not source.shape and not source.buffers:
+        return fill(shape, source)
+    return node("view", (source, *indices), source.dtype, shape, None, (source.lo, source.hi), _BOUND)
+
+
+def flat(buffer: Expr) -> Expr:
+    """A dense buffer as one axis. Views of it can merge axes."""
+    return node("flat", (buffer,), buffer.dtype, (scalar.product(buffer.shape),))
+
+
+def pick(index: Expr, buffers: Sequence[Expr]) -> Expr:
+    """`buffers[index]`, among buffers of one type and shape. This keeps a loop over layers a loop."""
+    if index.value is not None and 0 <= index.value < len(buffers):
+        return buffers[int(index.value)]
+    return node("pick", (index, *buffers), buffers[0].dtype, buffers[0].shape)
+
+
+def reduce(kind: str, x: Expr, axes: tuple[int, ...]) -> Expr:
+    """Combines along `axes`, which keep size 1, with "add", "mul", "max" or "min", in any fixed order."""
+    shape = tuple(ONE if axis in axes else size for axis, size in enumerate(x.shape))
+    return node("reduce", (x,), x.dtype, shape, (kind, axes))
+
+
+def dot(a: Expr, b: Expr, start: Expr) -> Expr:
+    """`start + a @ b` in the dtype of `start`, which is a scalar or has the result's shape. Leading axes agree."""
+    return node("dot", (a, b, start), start.dtype, (*a.shape[:-1], b.shape[-1]))
+
+
+def gather(source: Expr, index: Expr, axis: int) -> Expr:
+    """`source`, with the position along `axis` taken from `index`. The other axes agree."""
+    return node("gather", (source, index), source.dtype, index.shape, axis)
+
+
+def concat(parts: Sequence[Expr], axis: int, size: Expr | None = None) -> Expr:
+    """Joins arrays along `axis`. `size` is the sum of their sizes, where the caller has a simpler form of it."""
+    size = size or sum((part.shape[axis] for part in parts), ZERO)
+    shape = replaced(parts[0].shape, axis, size)
+    parts = [part for part in parts if part.shape[axis] is not ZERO] or parts[:1]
+    return corner(parts[0], shape) if len(parts) == 1 else node("concat", tuple(parts), parts[0].dtype, shape, axis)
+
+
+def positions(shape: Shape) -> Shape:
+    """The indices of the view that changes nothing."""
+    return tuple([ZERO if size is ONE else axis for axis, size in zip(AXES, shape)])
+
+
+def linear(indices: Sequence[Expr], shape: Shape) -> Expr:
+    """The row-major position of an element."""
+    position = ZERO
+    for index, size in zip(indices, shape):
+        position = position * size + index
+    return position
+
+
+def is_dense(buffer: Expr) -> Expr:
+    """Whether a buffer is laid out row-major without gaps. The compiler sees to that where it chooses the layout."""
+    conditions = {}
+    for member in members(buffer):
+        step = const(member.dtype.size)
+        for size, stride in zip(member.shape[::-1], (member.strides or ())[::-1]):
+            conditions[scalar.eq(stride, step)] = None
+            step *= size
+    return functools.reduce(Expr.__and__, conditions, TRUE)
+
+
+def members(source: Expr) -> list[Buffer]:
+    """The buffers that a buffer, a pick, or the flat form of one can stand for."""
+    if source.op == "flat":
+        return members(source.args[0])
+    return [member for member in (source, *source.args) if isinstance(member, Buffer)]
+
+
+def replaced(items: Sequence[Expr], axis: int, item: Expr) -> Shape:
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+def corner(x: Expr, shape: Shape) -> Expr:
+    """The leading corner of `x`."""
+    return view(x, shape, AXES[: len(shape)])
+
+
+def box(x: Expr, offsets: Sequence[Expr], shape: Shape) -> Expr:
+    return view(x, shape, [axis + offset for axis, offset in zip(AXES, offsets)])
+
+
+def permute(x: Expr, order: Sequence[int]) -> Expr:
+    return view(x, tuple(x.shape[axis] for axis in order), [AXES[order.index(axis)] for axis in range(len(order))])
+
+
+def transpose(x: Expr) -> Expr:
+    """Swaps the last two axes."""
+    rank = len(x.shape)
+    return permute(x, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def at(formulas: Sequence[Expr], indices: Sequence[Expr]) -> Shape:
+    """Formulas in `AXES`, at a position."""
+    mapping: dict[Expr, Expr] = dict(zip(AXES, indices))
+    return tuple([substitute(formula, mapping) for formula in formulas])
+
+
+def unview(x: Expr) -> tuple[Expr, Shape]:
+    """`x` as a source and the indices into it."""
+    return (x.args[0], x.args[1:]) if x.op == "view" else (x, positions(x.shape))
+
+
+def is_memory(x: Expr) -> bool:
+    """Whether `x` is a view of memory, so that it has addresses and can be stored to."""
+    source = x.args[0] if x.op == "view" else x
+    return isinstance(source, Buffer) or source.op in ("flat", "pick")
+
+
+def is_array(x: Expr) -> bool:
+    """Whether `x` has axes or reads memory. The other expressions are plain scalars."""
+    return bool(x.shape) or any(isinstance(var, Buffer) for var in x.free)
+
+
+REBUILDERS: dict[str, Callable[[Expr, Shape, Shape], Expr]] = {
+    "cast": lambda old, args, shape: scalar.cast(args[0], old.dtype),
+    "bitcast": lambda old, args, shape: scalar.bitcast(args[0], old.dtype),
+    "fill": lambda old, args, shape: fill(shape, args[0]),
+    "view": lambda old, args, shape: view(args[0], shape, args[1:]),
+    "flat": lambda old, args, shape: flat(args[0]),
+    "pick": lambda old, args, shape: pick(args[0], args[1:]),
+    "reduce": lambda old, args, shape: reduce(old.attr[0], args[0], old.attr[1]),
+    "dot": lambda old, args, shape: dot(*args),
+    "gather": lambda old, args, shape: gather(args[0], args[1], old.attr),
+    "concat": lambda old, args, shape: concat(args, old.attr, shape[old.attr]),
+}
+
+
+def rebuild(old: Expr, args: Shape, shape: Shape) -> Expr:
+    """The same operation on other operands, simplified again."""
+    if old.op == "poly":
+        if any(arg.shape for arg in args):
+            return sum((scalar.product(args[at] for at in factors) * scale for factors, scale in old.attr), ZERO)
+        result: polynomial.Terms = {}
+        for factors, scale in old.attr:
+            term: polynomial.Terms = {(): scale}
+            for position in factors:
+                term = polynomial.multiplied(term, polynomial.terms(args[position]))
+            result = polynomial.added(result, term)
+        return polynomial.total(result)
+    if old.op in REBUILDERS:
+        return REBUILDERS[old.op](old, args, shape)
+    return scalar.apply(old.op, *args) if scalar.is_elementwise(old) else node(old.op, args, old.dtype, shape, old.attr)
+
+
+def substitute(expr: Expr, mapping: Mapping[Expr, Expr], done: dict[Expr, Expr] | None = None) -> Expr:
+    """Replaces variables, all at once. `done` remembers results between calls with one mapping."""
+    if expr in mapping:
+        return mapping[expr]
+    if not expr.args or mapping.keys().isdisjoint(expr.free):
+        return expr
+    done = {} if done is None else done
+    if expr not in done:
+        args = tuple([substitute(arg, mapping, done) for arg in expr.args])
+        done[expr] = rebuild(expr, args, tuple([substitute(size, mapping, done) for size in expr.shape]))
+    return done[expr]

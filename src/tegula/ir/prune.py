@@ -1,0 +1,68 @@
+"""Removes what no result, visible store, check or print depends on."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tegula.ir.expr import Expr, Var
+from tegula.ir.stmt import Function, If, Let, Loop, Region, Stmt, Store, Task
+
+
+def prune(function: Function) -> Function:
+    """The function without dead statements and dead carried values."""
+    live: set[Var] = set(function.params)
+    _need(live, function.body.yields)
+    count = -1
+    while count != len(live):  # what a loop needs late in its body can make its start live
+        count = len(live)
+        body = _sweep(function.body.body, live)
+    return dataclasses.replace(function, body=Region(body, function.body.yields))
+
+
+def _need(live: set[Var], exprs: Iterable[Expr | None]) -> None:
+    for expr in exprs:
+        if expr is not None:
+            live |= expr.free
+
+
+def _sweep(body: list[Stmt], live: set[Var]) -> list[Stmt]:
+    kept = []
+    for stmt in reversed(body):
+        if (needed := _statement(stmt, live)) is not None:
+            _need(live, [*needed.uses, *needed.defines])
+            kept.append(needed)
+    return kept[::-1]
+
+
+def _chosen(items: Sequence[Any], keep: list[bool]) -> tuple[Any, ...]:
+    return tuple(item for item, wanted in zip(items, keep) if wanted)
+
+
+def _region(region: Region, keep: list[bool], live: set[Var]) -> Region:
+    yields = _chosen(region.yields, keep)
+    _need(live, yields)
+    return Region(_sweep(region.body, live), yields)
+
+
+def _statement(stmt: Stmt, live: set[Var]) -> Stmt | None:
+    if isinstance(stmt, Let):
+        return stmt if stmt.var in live else None
+    if isinstance(stmt, Store):
+        return None if live.isdisjoint(stmt.writes) else stmt
+    if isinstance(stmt, If):
+        keep = [result in live for result in stmt.results]
+        then, otherwise = (_region(region, keep, live) for region in stmt.regions)
+        kept = stmt.replace(then=then, otherwise=otherwise, results=_chosen(stmt.results, keep))
+    elif isinstance(stmt, Loop):
+        keep = [param in live or result in live for param, result in zip(stmt.params, stmt.results)]
+        if not any(keep) and not _sweep(stmt.body.body, live):
+            return None
+        parts = {name: _chosen(getattr(stmt, name), keep) for name in ("params", "inits", "results")}
+        kept = stmt.replace(body=_region(stmt.body, [*keep, True], live), **parts)
+    elif isinstance(stmt, Task):
+        kept = stmt.replace(body=_region(stmt.body, [], live))
+    else:
+        return stmt
+    return kept if kept.defines or any(region.body for region in kept.regions) else None  # type: ignore[no-any-return]
