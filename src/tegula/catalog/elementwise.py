@@ -1,0 +1,271 @@
+"""Arithmetic, comparisons, bitwise logic and casts. On scalars alone they follow Python, in i64 and f64."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tegula.catalog.broadcast import aligned, joint_dtype, require
+from tegula.catalog.values import (
+    Array,
+    Value,
+    as_dtype,
+    as_scalar,
+    constant_integer,
+    describe,
+    operator,
+    plain,
+    result,
+)
+from tegula.ir import scalar
+from tegula.ir.builder import current
+from tegula.ir.expr import ONE, Expr, const
+from tegula.ir.scalar import apply, eq, ne
+from tegula.types.dtypes import DType, bool_, f32, f64, i64
+from tegula.types.errors import CompileError, DivisionError, DomainError, DTypeError
+
+Formula = Callable[..., Expr]
+
+
+def elementwise(formula: Formula | str, *operands: Value, kinds: str = "biuf") -> Value:
+    """Applies a primitive or a formula to operands of one shape and dtype, which is one of `kinds`.
+
+    Where "f" is the only kind, integers become floats.
+    """
+    if any(isinstance(x, Array) for x in operands):
+        dtype = joint_dtype(operands)
+        dtype = f32 if kinds == "f" and not dtype.is_float else dtype
+        exprs, axes, is_tile = aligned(operands, [dtype.computed] * len(operands))
+    else:
+        exprs, axes, is_tile = [as_scalar(x) for x in operands], None, False
+        logical = "b" in kinds and all(x.dtype is bool_ for x in exprs)
+        dtype = f64 if kinds == "f" or any(x.dtype.is_float for x in exprs) else bool_ if logical else i64
+        exprs = [scalar.cast(x, dtype) for x in exprs]
+    if dtype.kind not in kinds:
+        wanted = "numbers" if "f" in kinds else "integers"
+        raise DTypeError(f"this operation takes {wanted}, not {dtype}", "convert the operands with tg.cast")
+    made = apply(formula, *exprs) if isinstance(formula, str) else formula(*exprs)
+    return plain(made) if axes is None else result(made, bool_ if made.dtype is bool_ else dtype, axes, is_tile)
+
+
+def _arithmetic(op: str, logical: str, a: Value, b: Value) -> Value:
+    """Arrays of bools combine logically, as in NumPy; scalar bools count as integers, as in Python."""
+    kinds = "biuf" if isinstance(a, Array) or isinstance(b, Array) else "iuf"
+    return elementwise(lambda x, y: apply(logical if x.dtype is bool_ else op, x, y), a, b, kinds=kinds)
+
+
+def _check_divisor(divisor: Expr, *operands: Value) -> None:
+    """Floats in arrays divide by zero as IEEE 754 says. Everything else raises."""
+    if not divisor.dtype.is_float or not any(isinstance(x, Array) for x in operands):
+        require(ne(divisor, 0), DivisionError, "division by zero", "test the divisor first")
+
+
+def _float_mod(a: Expr, b: Expr) -> Expr:
+    rest = apply("fmod", a, b)
+    return scalar.select(eq(rest, 0), apply("copysign", 0.0, b), scalar.select(ne(rest < 0, b < 0), rest + b, rest))
+
+
+def _float_floordiv(a: Expr, b: Expr) -> Expr:
+    rest = apply("fmod", a, b)
+    whole = apply("round", (a - rest) / b) - scalar.cast(ne(rest, 0) & ne(rest < 0, b < 0), a.dtype)
+    return scalar.select(eq(b, 0), a / b, scalar.select(eq(whole, 0), apply("copysign", 0.0, a / b), whole))
+
+
+def _division(on_integers: str, on_floats: Formula, a: Value, b: Value, kinds: str = "iuf") -> Value:
+    def formula(x: Expr, y: Expr) -> Expr:
+        _check_divisor(y, a, b)
+        return on_floats(x, y) if x.dtype.is_float else apply(on_integers, x, y)
+
+    return elementwise(formula, a, b, kinds=kinds)
+
+
+@operator
+def add(a: Value, b: Value) -> Value:
+    """`a + b`."""
+    return _arithmetic("add", "or", a, b)
+
+
+@operator
+def sub(a: Value, b: Value) -> Value:
+    """`a - b`."""
+    return elementwise("sub", a, b, kinds="iuf")
+
+
+@operator
+def mul(a: Value, b: Value) -> Value:
+    """`a * b`."""
+    return _arithmetic("mul", "and", a, b)
+
+
+@operator
+def div(a: Value, b: Value) -> Value:
+    """`a / b`, correctly rounded. Integer arrays give f32."""
+    return _division("div", Expr.__truediv__, a, b, "f")
+
+
+@operator
+def floordiv(a: Value, b: Value) -> Value:
+    """`a // b`, rounded down as in Python."""
+    return _division("floordiv", _float_floordiv, a, b)
+
+
+@operator
+def rem(a: Value, b: Value) -> Value:
+    """`a % b`, with the sign of `b` as in Python."""
+    return _division("mod", _float_mod, a, b)
+
+
+@operator
+def cdiv(a: Value, b: Value) -> Value:
+    """`a / b` on integers, rounded up."""
+
+    def formula(x: Expr, y: Expr) -> Expr:
+        _check_divisor(y)
+        if x.lo >= 0 and y.lo > 0 and x.hi + y.hi <= x.dtype.high:
+            return scalar.cdiv(x, y)
+        return x // y + scalar.cast(ne(x % y, 0), x.dtype)
+
+    return elementwise(formula, a, b, kinds="iu")
+
+
+@operator
+def neg(x: Value) -> Value:
+    """`-x`."""
+    return elementwise("neg", x, kinds="iuf")
+
+
+@operator
+def abs(x: Value) -> Value:
+    """The absolute value."""
+    return elementwise("abs", x, kinds="iuf")
+
+
+@operator
+def pow(x: Value, exponent: Value) -> Value:
+    """`x ** exponent`. An integer array needs a constant exponent."""
+
+    def formula(base: Expr, power: Expr) -> Expr:
+        if base.dtype.is_float and power.value not in (1, 2, 3):
+            return apply("pow", base, power)
+        if not base.dtype.is_float:
+            require(power >= 0, DomainError, "an integer to a negative power", "make the base a float")
+        if power.value is not None:
+            return _power(base, max(int(power.value), 0))
+        if base.shape or power.shape or base.buffers or power.buffers:
+            raise DTypeError("an integer array's exponent must be a constant", "tg.cast the base to a float")
+        return current().loop(
+            63, lambda bit, out, square: (scalar.select(eq(power >> bit & 1, 1), out * square, out), square * square),
+            (ONE, base),
+        )[0]  # fmt: skip
+
+    return elementwise(formula, x, exponent, kinds="iuf")
+
+
+def _power(base: Expr, power: int) -> Expr:
+    if power < 2:
+        return base if power else const(1, base.dtype)
+    half = _power(base, power // 2)
+    return half * half * base if power % 2 else half * half
+
+
+@operator
+def maximum(a: Value, b: Value) -> Value:
+    """The larger of two operands. NaN passes through."""
+    return elementwise("max", a, b)
+
+
+@operator
+def minimum(a: Value, b: Value) -> Value:
+    """The smaller of two operands. NaN passes through."""
+    return elementwise("min", a, b)
+
+
+@operator
+def clamp(x: Value, low: Value, high: Value) -> Value:
+    """`x`, held between two bounds. `None` leaves a side open."""
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+@operator
+def relu(x: Value) -> Value:
+    """`maximum(x, 0)`."""
+    return maximum(x, 0)
+
+
+_COMPARISONS: tuple[Formula, ...] = (eq, ne, Expr.__lt__, Expr.__le__, Expr.__gt__, Expr.__ge__)
+
+
+@operator
+def cmp(a: Value, b: Value, cmp_type: Value = 0) -> Value:
+    """Compares: `cmp_type` 0 is `==`, 1 `!=`, 2 `<`, 3 `<=`, 4 `>` and 5 `>=`."""
+    number = constant_integer(cmp_type, "cmp_type")
+    if not 0 <= number < len(_COMPARISONS):
+        raise CompileError(f"cmp_type cannot be {number}", "use 0 for ==, 1 !=, 2 <, 3 <=, 4 > or 5 >=")
+    return elementwise(_COMPARISONS[number], a, b)
+
+
+@operator
+def isnan(x: Value) -> Value:
+    """Whether `x` is NaN."""
+    return elementwise(lambda value: ne(value, value), x)
+
+
+@operator
+def select(mask: Value, a: Value, b: Value) -> Value:
+    """`a` where `mask` holds, and `b` elsewhere."""
+    if (mask if isinstance(mask, Array) else as_scalar(mask, "the mask")).dtype is not bool_:
+        raise DTypeError(f"the mask must be bool, not {describe(mask)}", "compare it first: mask != 0")
+    if not any(isinstance(x, Array) for x in (mask, a, b)):
+        return elementwise(lambda x, y: scalar.select(as_scalar(mask), x, y), a, b)
+    dtype = joint_dtype([a, b])
+    exprs, axes, is_tile = aligned([mask, a, b], [bool_, dtype.computed, dtype.computed])
+    return result(scalar.select(*exprs), dtype, axes, is_tile)
+
+
+where = select
+
+
+@operator
+def and_(a: Value, b: Value) -> Value:
+    """`a & b`."""
+    return elementwise("and", a, b, kinds="biu")
+
+
+@operator
+def or_(a: Value, b: Value) -> Value:
+    """`a | b`."""
+    return elementwise("or", a, b, kinds="biu")
+
+
+@operator
+def xor(a: Value, b: Value) -> Value:
+    """`a ^ b`."""
+    return elementwise("xor", a, b, kinds="biu")
+
+
+@operator
+def not_(x: Value) -> Value:
+    """`~x`."""
+    return elementwise("not", x, kinds="biu" if isinstance(x, Array) else "iu")
+
+
+@operator
+def shl(x: Value, count: Value) -> Value:
+    """`x << count`. A count that is negative, or at least the width, gives 0."""
+    return elementwise("shl", x, count, kinds="iu")
+
+
+@operator
+def shr(x: Value, count: Value) -> Value:
+    """`x >> count`. A count that is negative, or at least the width, gives 0 or the sign."""
+    return elementwise("shr", x, count, kinds="iu")
+
+
+@operator
+def cast(x: Value, dtype: Any) -> Array:
+    """Converts. To a float it rounds to nearest even, and fp8 saturates; to an integer it truncates and saturates."""
+    target: DType = as_dtype(dtype)
+    if isinstance(x, Array):
+        return result(scalar.cast(x.expr, target), target, x.axes, x.is_tile)
+    return result(scalar.cast(as_scalar(x), target), target, (), current().task is not None)

@@ -1,0 +1,136 @@
+"""Reductions. They see the valid region only, and an empty one gives their identity."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tegula.catalog.values import (
+    Array,
+    Value,
+    array,
+    axis_number,
+    constant_flag,
+    items,
+    operator,
+    require_length,
+    result,
+    unit,
+)
+from tegula.ir import arrays, scalar
+from tegula.ir.builder import current
+from tegula.ir.expr import AXES, ZERO, Expr
+from tegula.types.dtypes import DType, bool_, f32, i32, u8
+from tegula.types.errors import ShapeError
+
+
+def _reduced_axes(x: Array, axis: Value) -> tuple[int, ...]:
+    numbers = range(x.rank) if axis is None else [axis_number(x, item) for item in items(axis, "axis")]
+    if len(set(numbers)) != len(numbers):
+        raise ShapeError(f"an axis is repeated in {list(numbers)}")
+    for number in numbers:
+        require_length(x.axes[number], f"axis {number}")
+    return tuple(sorted(numbers))
+
+
+def _finish(x: Array, expr: Expr, dtype: DType, numbers: tuple[int, ...], keepdims: Value) -> Array:
+    axes = [unit(x.is_tile) if k in numbers else axis for k, axis in enumerate(x.axes)]
+    kept = result(expr, dtype, axes, x.is_tile)
+    if constant_flag(keepdims, "keepdims"):
+        return kept
+    left = [k for k in range(x.rank) if k not in numbers]
+    return kept.viewed([axes[k] for k in left], [AXES[left.index(k)] if k in left else ZERO for k in range(x.rank)])
+
+
+def _combined(kind: str, x: Expr, numbers: tuple[int, ...]) -> Expr:
+    return current().hold(arrays.reduce(kind, x, numbers)) if numbers else x
+
+
+def _reduce(kind: str, value: Value, axis: Value, keepdims: Value) -> Array:
+    x = array(value)
+    numbers = _reduced_axes(x, axis)
+    dtype = x.dtype if x.dtype.is_float or kind in ("max", "min") else x.dtype.accumulator
+    if dtype is bool_:
+        combined = _combined(kind, scalar.cast(x.expr, u8), numbers)
+        return _finish(x, scalar.ne(combined, 0), dtype, numbers, keepdims)
+    return _finish(x, _combined(kind, scalar.cast(x.expr, dtype.computed), numbers), dtype, numbers, keepdims)
+
+
+def _arg_reduce(kind: str, value: Value, axis: Value, keepdims: Value) -> Array:
+    """The least position that holds the extreme, or a NaN: then the extreme is NaN too, and equals nothing."""
+    x = array(value)
+    numbers = _reduced_axes(x, axis)
+    shape, sizes = x.extents, tuple(x.extents[k] for k in numbers)
+    position, count = arrays.linear([AXES[k] for k in numbers], sizes), scalar.product(sizes)
+    current().check(count <= i32.high, ShapeError, "{} elements are too many for an i32 index", count)
+    data = scalar.cast(x.expr, u8 if x.dtype is bool_ else x.dtype.computed)
+    back = [ZERO if k in numbers else AXES[k] for k in range(x.rank)]
+    extreme = arrays.view(_combined(kind, data, numbers), shape, back)
+    found = scalar.eq(data, extreme) | scalar.ne(data, data) if x.dtype.is_float else scalar.eq(data, extreme)
+    candidates = scalar.select(found, scalar.cast(arrays.fill(shape, position), i32), i32.high)
+    first = _combined("min", candidates, numbers)
+    return _finish(x, scalar.select(scalar.eq(first, i32.high), -1, first), i32, numbers, keepdims)
+
+
+@operator
+def sum(x: Value, axis: Value = None, keepdims: Value = False) -> Array:
+    """The sum along an axis, several, or all. Floats add in f32 or wider; bool and narrow integers give i32."""
+    return _reduce("add", x, axis, keepdims)
+
+
+@operator
+def prod(x: Value, axis: Value = None, keepdims: Value = False) -> Array:
+    """The product along an axis, several, or all."""
+    return _reduce("mul", x, axis, keepdims)
+
+
+@operator
+def amax(x: Value, axis: Value = None, keepdims: Value = False) -> Array:
+    """The largest element. NaN passes through."""
+    return _reduce("max", x, axis, keepdims)
+
+
+@operator
+def amin(x: Value, axis: Value = None, keepdims: Value = False) -> Array:
+    """The smallest element. NaN passes through."""
+    return _reduce("min", x, axis, keepdims)
+
+
+@operator
+def argmax(x: Value, axis: Value = None, keepdims: Value = False) -> Array:
+    """The position of the first NaN or else the first largest element, as i32; -1 if there is none."""
+    return _arg_reduce("max", x, axis, keepdims)
+
+
+@operator
+def argmin(x: Value, axis: Value = None, keepdims: Value = False) -> Array:
+    """The position of the first NaN or else the first smallest element, as i32; -1 if there is none."""
+    return _arg_reduce("min", x, axis, keepdims)
+
+
+@operator
+def mean(x: Value, axis: Value = None, keepdims: Value = False) -> Array:
+    """The mean of the valid elements; NaN if there are none. Integers give f32."""
+    numbers = _reduced_axes(array(x), axis)
+    dtype = x.dtype if x.dtype.is_float else f32
+    total = _combined("add", scalar.cast(x.expr, dtype.computed), numbers)
+    count = scalar.cast(scalar.product(x.extents[k] for k in numbers), dtype.computed)
+    return _finish(x, total / count, dtype, numbers, keepdims)
+
+
+def _along(name: str, reduction: Callable[..., Array]) -> Callable[[Value], Array]:
+    axis = -1 if name.startswith("row") else 0
+
+    def function(x: Value) -> Array:
+        return reduction(x, axis, True)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`{reduction.__name__}` along the {'last' if axis else 'first'} axis, which keeps size 1."
+    return operator(function)
+
+
+row_sum, col_sum = _along("row_sum", sum), _along("col_sum", sum)
+row_prod, col_prod = _along("row_prod", prod), _along("col_prod", prod)
+row_max, col_max = _along("row_max", amax), _along("col_max", amax)
+row_min, col_min = _along("row_min", amin), _along("col_min", amin)
+row_argmax, col_argmax = _along("row_argmax", argmax), _along("col_argmax", argmax)
+row_argmin, col_argmin = _along("row_argmin", argmin), _along("col_argmin", argmin)

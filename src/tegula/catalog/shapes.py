@@ -1,0 +1,151 @@
+"""Rearranging axes. On a tensor these give views wherever its strides allow."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from tegula.catalog.broadcast import joint_dtype, meet
+from tegula.catalog.values import (
+    Array,
+    Axis,
+    Value,
+    array,
+    as_integer,
+    axis_number,
+    braces,
+    capacities,
+    checked_sizes,
+    constant_integer,
+    describe,
+    extents,
+    items,
+    operator,
+    result,
+)
+from tegula.ir import arrays, polynomial, scalar
+from tegula.ir.builder import current
+from tegula.ir.expr import AXES, TRUE, ZERO, Expr, Shape, const
+from tegula.types.errors import DTypeError, ShapeError
+
+_COPIED = "this reshape had to copy, so a write through it would be lost", "write to the tensor in its own shape"
+
+
+@operator
+def permute(x: Value, axes: Value) -> Array:
+    """Reorders the axes: axis k of the result is axis `axes[k]` of `x`."""
+    source = array(x)
+    order = [axis_number(source, axis) for axis in items(axes, "the axes")]
+    if sorted(order) != list(range(source.rank)):
+        raise ShapeError(f"{order} is not an order of the axes of {describe(x)}", "name each axis once")
+    return source.viewed([source.axes[k] for k in order], [AXES[order.index(k)] for k in range(source.rank)])
+
+
+@operator
+def transpose(x: Value, axis0: Value = -2, axis1: Value = -1) -> Array:
+    """Swaps two axes."""
+    order = list(range(array(x).rank))
+    a, b = axis_number(x, axis0), axis_number(x, axis1)
+    order[a], order[b] = b, a
+    return permute(x, order)
+
+
+@operator
+def concat(parts: Value, axis: Value = -1) -> Array:
+    """Joins the valid regions of arrays along an axis. Their other axes must agree."""
+    if not isinstance(parts, tuple | list) or not parts:
+        raise DTypeError(f"concat takes a list of arrays, not {describe(parts)}", "write tg.concat([a, b], axis)")
+    first = array(parts[0])
+    number, dtype = axis_number(first, axis), joint_dtype([array(part) for part in parts])
+    if any(part.rank != first.rank for part in parts):
+        raise ShapeError(f"cannot join arrays of ranks {[part.rank for part in parts]}", "add axes with x[None]")
+    axes, agree = list(first.axes), TRUE
+    for part in parts[1:]:
+        for k in set(range(first.rank)) - {number}:
+            axes[k], condition = meet(axes[k], part.axes[k], broadcast=False)
+            agree &= condition
+    message = f"cannot join along axis {number}: the shapes are {', '.join([braces(axes)] * len(parts))}"
+    sizes = [size for part in parts for size in part.extents]
+    current().check(agree, ShapeError, message, *sizes, hint="the other axes must be equal")
+    stored = dtype if all(part.expr.dtype is dtype for part in parts) else dtype.computed
+    shapes = [arrays.replaced(extents(axes), number, part.extents[number]) for part in parts]
+    pieces = [scalar.cast(arrays.corner(part.expr, shape), stored) for part, shape in zip(parts, shapes)]
+    joined = arrays.concat(pieces, number)
+    is_tile = all(part.is_tile for part in parts)
+    axes[number] = Axis(joined.shape[number], sum(part.axes[number].capacity for part in parts) if is_tile else None)
+    return result(joined, dtype, axes, is_tile)
+
+
+@operator
+def reshape(x: Value, shape: Value) -> Array:
+    """The same elements, in row-major order, in another shape. One size may be -1, to be inferred.
+
+    A tile's new shape is its capacity, and the axes that change must be fully valid.
+    """
+    source, wanted = array(x), items(shape, "the shape")
+    if sum(isinstance(size, int) and size == -1 for size in wanted) > 1:
+        raise ShapeError("only one size of a shape can be -1")
+    if source.is_tile:
+        old = tuple(const(axis.capacity or 0) for axis in source.axes)
+        new = [const(constant_integer(size, "a tile's shape")) for size in wanted]
+    else:
+        old, new = source.extents, [as_integer(size, "a size") for size in wanted]
+    start = _common(old, new)
+    tail = _common(old[start:][::-1], new[start:][::-1])
+    changed, middle = old[start : len(old) - tail], new[start : len(new) - tail]
+    count = scalar.product(changed)
+    if (unknown := const(-1)) in middle:
+        rest = scalar.product(size for size in middle if size is not unknown)
+        middle[middle.index(unknown)] = count // scalar.maximum(rest, 1)
+    sizes = checked_sizes(middle, "the new sizes")
+    message = f"cannot reshape {braces(old)} to {braces(new)}"
+    hint = "the number of elements must stay the same"
+    same = scalar.eq(scalar.product(sizes), count) | scalar.eq(scalar.product(old[:start] + old[len(old) - tail :]), 0)
+    current().check(same, ShapeError, message, *old, *new, hint=hint)
+    if source.is_tile:
+        valid = source.extents[start : len(old) - tail]
+        full = functools.reduce(Expr.__and__, map(scalar.eq, valid, changed), TRUE)
+        message = f"cannot reshape a tile of capacity {braces(old)} while only {braces(old)} is valid"
+        current().check(full, ShapeError, message, *old, *source.extents, hint="fill it first with tg.fillpad")
+        new_axes = [Axis(size, capacity) for size, capacity in zip(sizes, capacities(sizes))]
+    else:
+        new_axes = list(map(Axis, sizes))
+    axes = [*source.axes[:start], *new_axes, *source.axes[len(old) - tail :]]
+    return _regrouped(source, start, changed, sizes, axes)
+
+
+def _common(a: Sequence[Expr], b: Sequence[Expr]) -> int:
+    """How many leading sizes are the same."""
+    same = (x is y or (x.value is not None and x.value == y.value) for x, y in zip(a, b))
+    return next((k for k, equal in enumerate(same) if not equal), min(len(a), len(b)))
+
+
+def _regrouped(x: Array, start: int, old: Shape, new: Shape, axes: list[Axis]) -> Array:
+    """`x` with the axes `old`, which begin at `start`, replaced by the axes `new`."""
+    position = arrays.linear(AXES[start:], new)
+    before, after = AXES[:start], AXES[start + len(new) : len(axes)]
+    long = [k for k, size in enumerate(old) if size.value != 1]
+    indices = [*before, *(position if [k] == long[-1:] else ZERO for k in range(len(old))), *after]
+    if len(long) > 1:
+        merged = _merged(x.expr, [start + k for k in long])
+        if merged is None:
+            copy = current().hold(x.expr)
+            current().read_only[copy] = _COPIED
+            merged = _merged(copy, [start + k for k in long])
+        assert merged is not None
+        x = Array(merged, x.dtype, x.axes, x.is_tile)
+    return x.viewed(axes, indices)
+
+
+def _merged(x: Expr, numbers: list[int]) -> Expr | None:
+    """`x` as a view of flat memory, if there the last of these axes can run on through the others."""
+    root, indices = arrays.unview(x)
+    decide = current().assumptions.decide
+    if not arrays.is_memory(x) or (root.op != "flat" and not decide(arrays.is_dense(root))):
+        return None
+    offset = arrays.linear(indices, root.shape)
+    steps = [polynomial.coefficient(offset, AXES[k]) for k in numbers]
+    for outer, inner, k in zip(steps, steps[1:], numbers[1:]):
+        if outer is None or inner is None or not decide(scalar.eq(outer, inner * x.shape[k])):
+            return None
+    return arrays.view(root if root.op == "flat" else arrays.flat(root), x.shape, [offset])

@@ -1,0 +1,147 @@
+"""Moving tiles to and from tensors, and changing what part of a tile is valid."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from tegula.catalog.broadcast import joint_dtype, number_as
+from tegula.catalog.indexing import checked_index, room, writable, write_to
+from tegula.catalog.values import (
+    Array,
+    Axis,
+    Value,
+    array,
+    as_integer,
+    axis_number,
+    braces,
+    capacities,
+    describe,
+    items,
+    operator,
+    result,
+    tensor,
+)
+from tegula.ir import arrays, scalar, semantics
+from tegula.ir.builder import current
+from tegula.ir.expr import AXES, TRUE, ZERO, Expr, const
+from tegula.types.errors import BoundsError, DTypeError, ShapeError
+
+
+def _origin(x: Array, offsets: Value, rank: int, may_be_negative: bool = False) -> tuple[Expr, list[Expr]]:
+    """The last `rank` axes of `x`, at the leading offsets; and the offsets along those axes."""
+    given = items(offsets, "the offsets")
+    if len(given) != x.rank or rank > x.rank:
+        message = f"{len(given)} offsets and a {rank}-d tile do not fit {describe(x)}"
+        raise ShapeError(message, "give one offset for each axis of the tensor; the tile cannot have more axes")
+    lead = x.rank - rank
+    indices = [checked_index(offset, size, k) for k, (offset, size) in enumerate(zip(given[:lead], x.extents))]
+    starts = [as_integer(offset, "an offset") for offset in given[lead:]]
+    for k, start in enumerate(() if may_be_negative else starts, lead):
+        hint = "offsets do not wrap; tg.load(..., pad=value) reads before the start"
+        current().check(start >= 0, BoundsError, f"the offset {{}} along axis {k} is negative", start, hint=hint)
+    return arrays.view(x.expr, x.extents[lead:], [*indices, *AXES[:rank]]), starts
+
+
+def _padded(expr: Expr, axis: int, before: Expr, size: Expr, value: Expr) -> Expr:
+    gaps = before, scalar.clamp(size - before - expr.shape[axis], 0, size.hi)
+    first, last = (arrays.fill(arrays.replaced(expr.shape, axis, gap), value) for gap in gaps)
+    return arrays.concat([first, expr, last], axis, size)
+
+
+def _tile(value: Value) -> Array:
+    if not (x := array(value)).is_tile:
+        raise DTypeError(f"this operator takes a tile, not {describe(x)}", "make one with tg.load")
+    return x
+
+
+@operator
+def load(tensor: Value, offsets: Value, shape: Value, pad: Value = None) -> Array:
+    """The tile `tensor[offset : offset + size]`, cut short at the edge, or filled with `pad` outside the tensor.
+
+    If the tile has fewer axes than the tensor, the leading offsets are plain indices.
+    """
+    x, sizes = array(tensor, "the source"), capacities(shape)
+    source, starts = _origin(x, offsets, len(sizes), pad is not None)
+    befores = [ZERO if pad is None else -scalar.clamp(start, -size, 0) for start, size in zip(starts, sizes)]
+    starts = starts if pad is None else [scalar.maximum(start, 0) for start in starts]
+    valid = [scalar.minimum(room(n, at), size - gap) for n, at, size, gap in zip(source.shape, starts, sizes, befores)]
+    expr = arrays.box(source, starts, tuple(valid))
+    if pad is not None:
+        filler = scalar.cast(number_as(pad, x.dtype), expr.dtype)
+        for k in reversed(range(len(sizes))):
+            expr = _padded(expr, k, befores[k], const(sizes[k]), filler)
+    return result(expr, x.dtype, [Axis(n, size) for n, size in zip(expr.shape, sizes)], True)
+
+
+@operator
+def store(tile: Value, offsets: Value, tensor: Value) -> None:
+    """Writes the valid region of `tile` at `offsets`, and stops at the tensor's edge."""
+    _store(array(tile, "the value to store"), offsets, writable(tensor))
+
+
+def _store(tile: Array, offsets: Value, out: Array) -> None:
+    target, starts = _origin(out, offsets, tile.rank)
+    shape = tuple(scalar.minimum(n, room(size, start)) for n, size, start in zip(tile.extents, target.shape, starts))
+    write_to(tensor(arrays.box(target, starts, shape), out.dtype), tensor(arrays.corner(tile.expr, shape), tile.dtype))
+
+
+def _filled(x: Array, value: Expr, axes: Sequence[Axis]) -> Expr:
+    expr = scalar.cast(x.expr, value.dtype)
+    for k in reversed(range(x.rank)):
+        if axes[k].extent is not expr.shape[k]:
+            expr = _padded(expr, k, ZERO, axes[k].extent, value)
+    return expr
+
+
+@operator
+def fillpad(tile: Value, value: Value, axis: Value = None) -> Array:
+    """Fills what is not valid with `value`, along one axis or all, and makes it valid."""
+    x = _tile(tile)
+    chosen = range(x.rank) if axis is None else [axis_number(x, axis)]
+    axes = [Axis(const(own.capacity or 0), own.capacity) if k in chosen else own for k, own in enumerate(x.axes)]
+    return result(_filled(x, scalar.cast(number_as(value, x.dtype), x.expr.dtype), axes), x.dtype, axes, True)
+
+
+@operator
+def set_validshape(tile: Value, shape: Value) -> Array:
+    """Narrows the valid region to `shape`. Its axes no longer stretch."""
+    x = _tile(tile)
+    sizes = [as_integer(size, "a valid size") for size in items(shape, "the valid shape")]
+    if len(sizes) != x.rank:
+        raise ShapeError(f"{len(sizes)} sizes do not fit {describe(x)}", "give one size for each axis")
+    fits = functools.reduce(Expr.__and__, [(n >= 0) & (n <= valid) for n, valid in zip(sizes, x.extents)], TRUE)
+    message = f"the valid shape {braces(sizes)} does not lie within {braces(sizes)}"
+    current().check(fits, ShapeError, message, *sizes, *x.extents, hint="it can only narrow; tg.fillpad widens")
+    axes = [Axis(scalar.clamp(n, 0, own.capacity or 0), own.capacity) for n, own in zip(sizes, x.axes)]
+    return x.viewed(axes, AXES[: x.rank])
+
+
+def _partial(name: str, op: str) -> Callable[[Value, Value], Array]:
+    def function(a: Value, b: Value) -> Array:
+        x, y = _tile(a), _tile(b)
+        if x.rank != y.rank:
+            raise ShapeError(f"{name} needs tiles of one rank, not {x.rank} and {y.rank}")
+        inside, around = (
+            functools.reduce(Expr.__and__, map(order, x.extents, y.extents), TRUE)
+            for order in (Expr.__le__, Expr.__ge__)
+        )
+        message = f"neither valid shape contains the other: {braces(x.axes)} and {braces(y.axes)}"
+        current().check(inside | around, ShapeError, message, *x.extents, *y.extents, hint="pad one with tg.fillpad")
+        axes = [
+            Axis(scalar.maximum(p.extent, q.extent), max(p.capacity or 0, q.capacity or 0))
+            for p, q in zip(x.axes, y.axes)
+        ]
+        dtype = joint_dtype([x, y])
+        neutral = const(-0.0 if op == "add" else semantics.identity(op, dtype), dtype.computed)
+        combine = {"add": "or", "mul": "and"}.get(op, op) if dtype.kind == "b" else op
+        parts = (current().hold(_filled(z, neutral, axes)) for z in (x, y))
+        return result(scalar.apply(combine, *parts), dtype, axes, True)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`{op}` where both tiles are valid, and the valid one elsewhere. One must contain the other."
+    return operator(function)
+
+
+part_add, part_mul = _partial("part_add", "add"), _partial("part_mul", "mul")
+part_max, part_min = _partial("part_max", "max"), _partial("part_min", "min")

@@ -1,0 +1,245 @@
+"""What a program's names hold at compile time: Python constants, scalar expressions, tensors and tiles."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from tegula.ir import arrays, scalar
+from tegula.ir.builder import current
+from tegula.ir.expr import FALSE, ONE, TRUE, Expr, Shape, const
+from tegula.ir.stmt import Let
+from tegula.types import limits
+from tegula.types.dtypes import DType, bool_, f64, i64, u64
+from tegula.types.errors import CompileError, DTypeError, NotConstantError, ShapeError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Value = Any
+"""Anything that a program can name."""
+
+
+class Axis(NamedTuple):
+    """An axis of a tensor, or with a `capacity`, of a tile. While it `stretches`, all of its capacity is valid."""
+
+    size: Expr
+    capacity: int | None = None
+    stretches: Expr = FALSE
+
+    @property
+    def extent(self) -> Expr:
+        return self.size if self.capacity is None else scalar.select(self.stretches, self.capacity, self.size)
+
+    @property
+    def is_unit(self) -> bool:
+        """Whether it broadcasts, whatever the arguments are."""
+        return self.capacity == 1 or (self.capacity is None and self.size.value == 1)
+
+
+def stretching(capacity: int) -> Axis:
+    return Axis(const(capacity), capacity, FALSE if capacity == 1 else TRUE)
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """A tensor, which is a view of memory, or a tile, which is a value.
+
+    `expr` covers the valid region. Its dtype is f32 where `dtype` is a narrower float that has not been rounded yet.
+    """
+
+    expr: Expr
+    dtype: DType
+    axes: tuple[Axis, ...]
+    is_tile: bool
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    @property
+    def extents(self) -> Shape:
+        return extents(self.axes)
+
+    def viewed(self, axes: Sequence[Axis], indices: Sequence[Expr]) -> Array:
+        check_rank(len(axes))
+        return Array(arrays.view(self.expr, extents(axes), indices), self.dtype, tuple(axes), self.is_tile)
+
+
+def require_length(axis: Axis, name: str) -> None:
+    """Refuses an axis that can only ever stretch. In a loop that shows only at the end, so this is a check."""
+    if axis.stretches is TRUE:
+        message = f"{name} stretches, so it has no length of its own to reduce over"
+        current().check(FALSE, CompileError, message, hint="give it one with tg.set_validshape")
+
+
+def extents(axes: Sequence[Axis]) -> Shape:
+    return tuple(axis.extent for axis in axes)
+
+
+def tensor(expr: Expr, dtype: DType | None = None) -> Array:
+    return Array(expr, dtype or expr.dtype, tuple(map(Axis, expr.shape)), False)
+
+
+def unit(is_tile: bool) -> Axis:
+    return Axis(ONE, 1 if is_tile else None)
+
+
+def result(expr: Expr, dtype: DType, axes: Sequence[Axis], is_tile: bool) -> Array:
+    """Computes `expr` at this point of the program. With an axis that has no capacity, it is a tensor."""
+    check_rank(len(axes))
+    if len(expr.shape) != len(axes):
+        expr = arrays.view(expr, extents(axes), ())
+    held = current().hold(expr)
+    if is_tile and all(axis.capacity is not None for axis in axes):
+        check_capacity([axis.capacity or 0 for axis in axes])
+        return Array(held, dtype, tuple(axes), True)
+    return tensor(held, dtype)
+
+
+def operator(function: Callable[P, R]) -> Callable[P, R]:
+    """Makes a function an operator: the statement that gives its result records its name and array operands."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        body = current().regions[-1].body
+        before = len(body)
+        made = function(*args, **kwargs)
+        if isinstance(made, Array) and len(body) > before and isinstance(last := body[-1], Let):
+            last.composite = (call.__name__, tuple(arg.expr for arg in args if isinstance(arg, Array)))
+        return made
+
+    return call
+
+
+def describe(value: Value) -> str:
+    """What a value is, in the user's terms."""
+    if isinstance(value, Array):
+        return f"a {value.rank}-d {value.dtype} {'tile' if value.is_tile else 'tensor'}"
+    if isinstance(value, Expr):
+        return f"a run-time {'float' if value.dtype.is_float else 'bool' if value.dtype is bool_ else 'int'}"
+    if value is None or isinstance(value, int | float | DType):
+        return "a huge integer" if isinstance(value, int) and value.bit_length() > 200 else repr(value)
+    return f"a {'list' if isinstance(value, list) else type(value).__name__}"
+
+
+def array(value: Value, role: str = "the operand") -> Array:
+    if not isinstance(value, Array):
+        raise DTypeError(f"{role} must be a tensor or a tile, not {describe(value)}")
+    return value
+
+
+def is_scalar(value: Value) -> bool:
+    return isinstance(value, Expr | int | float)
+
+
+def plain(expr: Expr) -> Value:
+    """A scalar as a program holds it: a Python number if it is known."""
+    if expr.value is not None:
+        return bool(expr.value) if expr.dtype is bool_ else expr.value
+    return current().let(expr) if expr.depth > 24 else expr  # keeps expressions shallow
+
+
+def as_scalar(value: Value, role: str = "the operand") -> Expr:
+    """A number, or an array of one element, as a bool, i64 or f64 expression."""
+    if isinstance(value, Array) and all(axis.is_unit for axis in value.axes):
+        current().check(scalar.eq(scalar.product(value.extents), 1), ShapeError, f"{role} is an empty tile")
+        element = arrays.view(value.expr, (), [const(0)] * value.rank)
+        element = current().let(element) if element.buffers else element
+        if value.dtype is u64:
+            current().check(element <= i64.high, DTypeError, "{} does not fit a scalar, which is an i64", element)
+        return scalar.cast(element, f64 if value.dtype.is_float else bool_ if value.dtype is bool_ else i64)
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, float | bool):
+        return const(value, f64 if isinstance(value, float) else bool_)
+    if not isinstance(value, int):
+        raise DTypeError(f"{role} must be a scalar, not {describe(value)}")
+    if not i64.low <= value <= i64.high:
+        raise DTypeError(f"{describe(value)} does not fit a scalar, which is an i64", "write it as a float")
+    return const(value)
+
+
+def as_integer(value: Value, role: str) -> Expr:
+    expr = as_scalar(value, role)
+    if expr.dtype.is_float:
+        raise DTypeError(f"{role} must be an integer, not {describe(value)}", "use // or int(...)")
+    return scalar.cast(expr, i64)
+
+
+def constant_integer(value: Value, role: str) -> int:
+    """An integer that is known at compile time. A dimension of an argument becomes one by being specialised on."""
+    known = current().assumptions.fix(as_integer(value, role))
+    if known is None:
+        raise NotConstantError(f"{role} must be known at compile time", "pass it as a tg.Const[int] parameter")
+    return known
+
+
+def constant_flag(value: Value, role: str) -> bool:
+    if isinstance(value, Expr | Array):
+        raise NotConstantError(f"{role} must be known at compile time", "pass it as a tg.Const[bool] parameter")
+    return bool(value)
+
+
+def as_dtype(value: Value) -> DType:
+    if isinstance(value, Array) or is_scalar(value):
+        raise DTypeError(f"expected an element type such as tg.f32, not {describe(value)}")
+    return DType(value)
+
+
+def items(value: Value, role: str) -> list[Value]:
+    """A shape, offsets or axes. A single number stands for a list of one."""
+    if isinstance(value, tuple | list):
+        return list(value)
+    if not is_scalar(value):
+        raise DTypeError(f"{role} must be a list or a tuple, not {describe(value)}")
+    return [value]
+
+
+def axis_number(x: Array, axis: Value) -> int:
+    number = constant_integer(axis, "an axis")
+    if not -x.rank <= number < x.rank:
+        raise ShapeError(f"axis {number} does not exist in {describe(x)}")
+    return number % x.rank
+
+
+def check_rank(rank: int) -> None:
+    if rank > limits.RANK:
+        raise ShapeError(f"{rank} axes are more than the limit of {limits.RANK}", "merge some axes first")
+
+
+def check_capacity(sizes: Sequence[int]) -> None:
+    if math.prod(max(size, 1) for size in sizes) > limits.TILE_ELEMENTS:
+        message = f"a tile of capacity {list(sizes)} has more than the limit of {limits.TILE_ELEMENTS} elements"
+        raise CompileError(message, "use smaller tiles and a loop, or work on tensors")
+
+
+def capacities(shape: Value) -> list[int]:
+    """The shape of a new tile."""
+    sizes = [constant_integer(size, "a tile's shape") for size in items(shape, "the shape")]
+    if min(sizes, default=0) < 0:
+        raise ShapeError(f"a tile cannot have the shape {sizes}", "sizes cannot be negative")
+    check_rank(len(sizes))
+    check_capacity(sizes)
+    return sizes
+
+
+def checked_sizes(shape: Value, role: str) -> Shape:
+    """Run-time sizes, which are checked to be within the limits."""
+    sizes = tuple(as_integer(size, role) for size in items(shape, role))
+    check_rank(len(sizes))
+    fits = functools.reduce(Expr.__and__, [(size >= 0) & (size <= limits.EXTENT) for size in sizes], TRUE)
+    if math.prod(max(size.hi, 1) for size in sizes) > limits.EXTENT:
+        count = functools.reduce(Expr.__mul__, [scalar.cast(size, f64) for size in sizes])
+        fits &= count <= float(limits.EXTENT)
+    hint = "sizes cannot be negative, and their product is at most 2**48"
+    current().check(fits, ShapeError, f"{role} cannot be {braces(sizes)}", *sizes, hint=hint)
+    return tuple(scalar.clamp(size, 0, limits.EXTENT) for size in sizes)
+
+
+def braces(shape: Sequence[object]) -> str:
+    """The place for a shape in a message."""
+    return "[" + ", ".join(["{}"] * len(shape)) + "]"
