@@ -1,0 +1,230 @@
+"""Turns a call's arguments and captured values into compile-time values, patterns and the argument record."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import ModuleType, UnionType
+from typing import Any, Union, get_args, get_origin
+
+import numpy as np
+
+from tegula.catalog.values import Array, Value, tensor
+from tegula.frontend.objects import Record
+from tegula.frontend.patterns import (
+    Capture,
+    ConstPattern,
+    Pattern,
+    RecordPattern,
+    ScalarPattern,
+    SequencePattern,
+    TensorInfo,
+    TensorPattern,
+)
+from tegula.ir.builder import Builder
+from tegula.ir.expr import Buffer, Expr, Var, const
+from tegula.types import limits
+from tegula.types.annotations import Declared, Passing, Tensor, declared
+from tegula.types.dtypes import DType, bool_, f64, i64
+from tegula.types.errors import ArgumentError, CompileError, DTypeError, ShapeError
+
+Describe = Callable[[Any], TensorInfo | None]
+
+_SCALARS = {bool: bool_, int: i64, float: f64}
+_LEAVES = 1 << 16
+_DEPTH = 16
+ROLLED = 3
+"""A list of at least this many like items is read with one set of sizes and strides, so a loop over it can roll."""
+
+
+def scalar_kind(value: Any) -> type | None:
+    """`bool`, `int` or `float` for a Python or NumPy number."""
+    if isinstance(value, enum.Enum):
+        return None
+    if isinstance(value, bool | np.bool_):
+        return bool
+    if isinstance(value, int | np.integer):
+        return int
+    return float if isinstance(value, float | np.floating) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _field_annotations(cls: type) -> dict[str, Any]:
+    try:
+        return {
+            name: hint for base in cls.__mro__ for name, hint in inspect.get_annotations(base, eval_str=True).items()
+        }
+    except NameError as error:
+        raise CompileError(
+            f"cannot read the annotations of {cls.__name__}: {error}", "define it at module level"
+        ) from None
+
+
+def reading(annotation: Any, value: Any) -> Declared:
+    """An annotation, with `X | None` resolved for the value at hand."""
+    outer = declared(annotation)
+    options = get_args(outer.base) if get_origin(outer.base) in (Union, UnionType) else ()
+    if not options:
+        return outer
+    others = [option for option in options if option is not type(None)]
+    inner = declared(others[0] if len(others) == 1 and value is not None else None)
+    return inner if outer.passing is Passing.READ else inner._replace(passing=outer.passing)
+
+
+def item_annotations(base: Any, count: int) -> list[Any]:
+    """The annotation of each item of a `list[X]`, `tuple[X, ...]` or `tuple[X, Y]`."""
+    hints = [hint for hint in get_args(base) if hint is not ...]
+    return hints if len(hints) == count else (hints[:1] or [None]) * count
+
+
+class Arguments:
+    """Reads arguments one by one. `sizes` holds the size for which each symbolic name stands."""
+
+    def __init__(self, builder: Builder, describe_tensor: Describe) -> None:
+        self.builder, self.describe = builder, describe_tensor
+        self.record: list[Expr] = []
+        self.params: list[Buffer] = []
+        self.patterns: dict[Expr, TensorPattern] = {}
+        self.captures: list[Capture] = []
+        self.sizes: dict[str, Expr] = {}
+        self._named_by: dict[str, tuple[str, int | str]] = {}
+        self._captured: dict[tuple[int, Any], Value] = {}
+        self._twins: Iterator[Buffer] | None = None
+        self._count = 0
+
+    def capture(self, holder: Any, key: Any, is_item: bool, name: str) -> Value:
+        """A value from outside the function. Each call fetches it again, and compares it."""
+        if (id(holder), key) not in self._captured:
+            value, pattern = self.read(name, holder[key] if is_item else getattr(holder, key), None, None)
+            self.captures.append(Capture(holder, key, is_item, pattern))
+            self._captured[id(holder), key] = value
+        return self._captured[id(holder), key]
+
+    def read(
+        self, name: str, value: Any, annotation: Any, passing: Passing | None = Passing.READ, depth: int = 0
+    ) -> tuple[Value, Pattern]:
+        """One argument. `passing` is inherited from the container; it is `None` for a captured value."""
+        self._count += 1
+        if depth > _DEPTH or self._count > _LEAVES:
+            message = f"{name.partition('[')[0]} nests more than {_DEPTH} deep, or holds more than {_LEAVES} values"
+            raise ArgumentError(message, "pass the data as a tensor")
+        wanted = reading(annotation, value)
+        passing = passing if wanted.passing is Passing.READ or passing is None else wanted.passing
+        constant = passing in (Passing.CONST, None)
+        if (info := self.describe(value)) is not None:
+            if wanted.base in _SCALARS:
+                raise DTypeError(f"{name} must be {wanted.base.__name__}, not a tensor", "pass a Python number")
+            return self._tensor(name, info, wanted, passing)
+        if wanted.base is Tensor:
+            hint = "pass a NumPy array, or anything that speaks DLPack"
+            raise DTypeError(f"{name} must be a tensor, not {type(value).__name__}", hint)
+        kind = scalar_kind(value)
+        if wanted.base in _SCALARS and (kind is None or [*_SCALARS].index(kind) > [*_SCALARS].index(wanted.base)):
+            if value is not None:
+                raise DTypeError(f"{name} must be {wanted.base.__name__}, not {type(value).__name__}")
+        if kind is not None:
+            kind = wanted.base if wanted.base in _SCALARS else kind
+            if constant:
+                return kind(value), ConstPattern(value)
+            self.record.append(var := Var(name, _SCALARS[kind]))
+            return var, ScalarPattern(name, kind, wanted.base in _SCALARS, len(self.record) - 1)
+        if isinstance(value, tuple | list):
+            return self._sequence(name, value, wanted, passing, depth + 1)
+        if _is_record(value):
+            hints = _field_annotations(type(value))
+            read = {
+                key: self.read(f"{name}.{key}", item, hints.get(key), passing, depth + 1)
+                for key, item in _fields(value).items()
+            }
+            values, patterns = ({key: pair[side] for key, pair in read.items()} for side in (0, 1))
+            return Record(type(value), values), RecordPattern(type(value), patterns)
+        plain = value is None or callable(value) or isinstance(value, str | DType | np.dtype | enum.Enum | ModuleType)
+        if not (constant or plain):
+            hint = "pass tensors, numbers, tuples, lists or dataclasses, or declare the parameter as tg.Const"
+            raise ArgumentError(f"{name} is a {type(value).__name__}, which compiled code cannot take", hint)
+        return value, ConstPattern(value)
+
+    def _sequence(
+        self, name: str, items: Any, wanted: Declared, passing: Passing | None, depth: int
+    ) -> tuple[Value, Pattern]:
+        hints = item_annotations(wanted.base, len(items))
+        if hasattr(items, "_fields"):
+            hints = list(map(_field_annotations(type(items)).get, items._fields))
+        shares = self._twins is None and len(items) >= ROLLED and all(hint == hints[0] for hint in hints)
+        shares = shares and len({self._outline(item, depth) for item in items}) == 1
+        start, read = len(self.params), []
+        for position, (item, hint) in enumerate(zip(items, hints)):
+            self._twins = iter(self.params[start:]) if shares and position else self._twins
+            read.append(self.read(f"{name}[{position}]", item, hint, passing, depth))
+        self._twins = None if shares else self._twins
+        values = [value for value, _ in read]
+        held = (
+            items._make(values) if hasattr(items, "_fields") else values if isinstance(items, list) else tuple(values)
+        )
+        return held, SequencePattern(type(items), tuple(pattern for _, pattern in read))
+
+    def _outline(self, value: Any, depth: int) -> object:
+        """Equal for values whose tensors have the same types, shapes and strides."""
+        self._count += 1
+        held = value if isinstance(value, tuple | list) else _fields(value).values() if _is_record(value) else None
+        if held is None or depth > _DEPTH or self._count > _LEAVES:
+            return self.describe(value)
+        return type(value), *(self._outline(item, depth + 1) for item in held)
+
+    def _tensor(self, name: str, info: TensorInfo, wanted: Declared, passing: Passing | None) -> tuple[Array, Pattern]:
+        rank = len(info.shape)
+        if wanted.dtype not in (None, info.dtype):
+            raise DTypeError(f"{name} must be {wanted.dtype}, not {info.dtype}", "convert it, or change the annotation")
+        if rank > limits.RANK:
+            raise ShapeError(f"{name} has {rank} axes, more than the limit of {limits.RANK}", "reshape it first")
+        dims = wanted.shape if wanted.shape is not None else (None,) * rank
+        if len(dims) != rank or any(isinstance(dim, int) and dim != size for dim, size in zip(dims, info.shape)):
+            raise ShapeError(f"{name} must have the shape {list(dims)}, not {list(info.shape)}")
+        if self._twins is not None:
+            twin = next(self._twins)
+            shape, strides = twin.shape, twin.strides or ()
+        else:
+            shape = tuple(self._size(name, axis, dim, size) for axis, (dim, size) in enumerate(zip(dims, info.shape)))
+            strides = tuple(Var(f"{name}.stride{axis}") for axis in range(rank))
+            examples = enumerate(info.strides) if info.strides is not None else [(-1, info.dtype.size)][:rank]
+            for axis, stride in examples:
+                self.builder.assumptions.observe(strides[axis], stride)
+        buffer = Buffer(name, info.dtype, shape, address := Var(f"{name}.address"), strides)
+        pattern = self.patterns[buffer] = TensorPattern(
+            name, info.dtype, rank, passing is Passing.MUT, len(self.record)
+        )
+        self.record += [address, *shape, *strides]
+        self.params.append(buffer)
+        if not pattern.mutable:
+            hint = "declare the parameter as tg.Mut[...]" if passing else "pass it as a tg.Mut[...] parameter"
+            self.builder.read_only[buffer] = f"cannot write to {name}, which is read-only", hint
+        return tensor(buffer), pattern
+
+    def _size(self, name: str, axis: int, dim: int | str | None, size: int | str) -> Expr:
+        if isinstance(dim, int):
+            return const(dim)
+        if isinstance(size, int) and size > limits.EXTENT:
+            raise ShapeError(f"axis {axis} of {name} has size {size}, more than the limit of 2**48")
+        dim = dim or (size if isinstance(size, str) else None)
+        if dim in self.sizes:
+            first, known = self._named_by[dim]
+            if known != size:
+                raise ShapeError(f"{dim} is {known} in {first}, but {size} in {name}", "one name stands for one size")
+            return self.sizes[dim]
+        var = Var(dim or f"{name}.size{axis}", lo=0, hi=limits.EXTENT)
+        if isinstance(size, int):
+            self.builder.assumptions.observe(var, size)
+        if dim is not None:
+            self.sizes[dim], self._named_by[dim] = var, (name, size)
+        return var
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -1,0 +1,188 @@
+"""Calls: of operators, of Python's own functions, and of helpers, which are inlined."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+from tegula.catalog.values import Value, describe
+from tegula.frontend import python_builtins
+from tegula.frontend.arguments import Arguments
+from tegula.frontend.contracts import conform
+from tegula.frontend.flow import RETURN, STAYING, VALUE, usable
+from tegula.frontend.objects import Closure, Frame, Method, Record
+from tegula.frontend.program import Program
+from tegula.frontend.source import Source, source_of
+from tegula.frontend.statements import Statements
+from tegula.ir.builder import Builder
+from tegula.ir.expr import Expr
+from tegula.types import limits
+from tegula.types.annotations import Passing, declared
+from tegula.types.dtypes import DType
+from tegula.types.errors import ArgumentError, CompileError
+
+_LIBRARIES = {"numpy", "torch", "jax", "scipy", "cupy", "tegula", *sys.stdlib_module_names}
+
+
+class Evaluator(Statements):
+    """Evaluates a function's body."""
+
+    def __init__(self, builder: Builder, arguments: Arguments) -> None:
+        super().__init__(builder, arguments)
+        self._contracts: list[tuple[Any, dict[str, Expr]]] = []  # each open call's result type, and its named sizes
+
+    def call(self, function: Value, args: list[Value], kwargs: dict[str, Value]) -> Value:
+        if isinstance(function, Method):
+            if isinstance(function.receiver, Record | tuple):
+                return self.call(function.function, [function.receiver, *args], kwargs)
+            return _checked(function.function, [function.receiver, *args], kwargs)
+        if isinstance(function, MethodType):
+            return self.call(function.__func__, [function.__self__, *args], kwargs)
+        if isinstance(function, functools.partial):
+            fixed = self.arguments.capture(function, "args", False, "args")
+            named = {key: self.arguments.capture(function.keywords, key, True, key) for key in function.keywords}
+            return self.call(function.func, [*fixed, *args], named | kwargs)
+        if isinstance(function, Closure):
+            names = _bind(function.source, args, kwargs, function.defaults.__getitem__)
+            return self.inline(function.frame.function, function.source, names, {}, {}, function.frame)
+        if isinstance(program := getattr(function, "program", None), Program):
+            return self._helper(program.function, program.annotations, args, kwargs)
+        if not callable(function):
+            hint = "convert with tg.cast(x, dtype)" if isinstance(function, DType) else None
+            raise CompileError(f"cannot call {describe(function)}", hint)
+        module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", describe(function))
+        if module.startswith("tegula.catalog"):
+            return _checked(function, args, kwargs)
+        if module in ("builtins", "math"):
+            if (value := python_builtins.on_constants(function, args, kwargs)) is not NotImplemented:
+                return value
+            if function in python_builtins.FUNCTIONS:
+                return _checked(python_builtins.FUNCTIONS[function], args, kwargs, name)
+        if isinstance(function, type) and (dataclasses.is_dataclass(function) or hasattr(function, "_fields")):
+            return _construct(function, args, kwargs)
+        installed = (
+            "site-packages" in getattr(sys.modules.get(module), "__file__", "") or module in sys.stdlib_module_names
+        )
+        if isinstance(function, FunctionType) and not (module.partition(".")[0] in _LIBRARIES and installed):
+            return self._helper(function, {}, args, kwargs)
+        hint = "use Tegula's operators, or compute it outside and pass the result in"
+        raise CompileError(f"compiled code cannot call {name}", hint)
+
+    def _helper(
+        self, function: FunctionType, annotations: dict[str, Any], args: list[Value], kwargs: dict[str, Value]
+    ) -> Value:
+        capture, source = self.arguments.capture, source_of(function)
+        capture(function, "__code__", False, function.__name__)
+
+        def default(name: str) -> Value:
+            if name in (function.__kwdefaults__ or ()):
+                return capture(function.__kwdefaults__, name, True, name)
+            positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+            values = capture(function, "__defaults__", False, name) or ()
+            return dict(zip(reversed(positional), reversed(values)))[name]
+
+        names, sizes = _bind(source, args, kwargs, default), {}  # type: ignore[var-annotated]
+        names = {name: conform(value, annotations.get(name), name, sizes, False) for name, value in names.items()}
+        return self.inline(function, source, names, annotations, sizes)
+
+    def inline(
+        self,
+        function: FunctionType,
+        source: Source,
+        names: dict[str, Value],
+        annotations: dict[str, Any],
+        sizes: dict[str, Expr],
+        parent: Frame | None = None,
+    ) -> Value:
+        """Evaluates a function's body with its parameters bound, and returns its result."""
+        if len(self._contracts) > limits.CALL_DEPTH:
+            hint = "calls are inlined, so recursion must end on a compile-time constant; use a loop"
+            raise CompileError(f"calls nest more than {limits.CALL_DEPTH} deep", hint)
+        outer = self.frame if self._contracts else None
+        mutable = frozenset(name for name in names if declared(annotations.get(name)).passing is Passing.MUT)
+        caller = self.builder.location if outer else None
+        self.frame = Frame(function, source, parent, caller, _assigned(source.tree), names | STAYING, mutable)
+        self._contracts.append((annotations.get("return"), sizes))
+        try:
+            if isinstance(source.tree, ast.Lambda):
+                return self.returning(self.visit(source.tree.body))
+            self.block(source.tree.body)
+            self.unless_leaving(lambda: self.frame.names.update({RETURN: True, VALUE: self.returning(None)}))
+            return usable(self.frame.names[VALUE], f"the result of {source.tree.name}")
+        finally:
+            self._contracts.pop()
+            self.frame = outer or self.frame
+
+    def returning(self, value: Value) -> Value:
+        annotation, sizes = self._contracts[-1]
+        return conform(value, annotation, "the result", dict(sizes), True)
+
+
+@functools.lru_cache(maxsize=256)
+def _assigned(tree: ast.AST) -> frozenset[str]:
+    """The names that are local to a function because it assigns them."""
+    names, waiting = set(), list(ast.iter_child_nodes(tree))
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif not isinstance(node, ast.FunctionDef | ast.Lambda | ast.ListComp | ast.GeneratorExp):
+            waiting += ast.iter_child_nodes(node)
+    return frozenset(names)
+
+
+_signature = functools.lru_cache(maxsize=512)(inspect.signature)
+
+
+def _checked(function: Callable[..., Value], args: list[Value], kwargs: dict[str, Value], name: str = "") -> Value:
+    """Calls one of Tegula's own functions, with an error in the user's terms if the arguments do not fit."""
+    signature, name = _signature(function), name or function.__name__.lstrip("_")
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise ArgumentError(f"{name}: {error}", f"it takes ({', '.join(signature.parameters)})") from None
+    return function(*args, **kwargs)
+
+
+def _bind(
+    source: Source, args: list[Value], kwargs: dict[str, Value], default: Callable[[str], Value]
+) -> dict[str, Value]:
+    spec, name, kind = source.tree.args, getattr(source.tree, "name", "the lambda"), inspect.Parameter
+    if spec.kwarg:
+        raise CompileError(f"{name} takes **{spec.kwarg.arg}, which compiled code cannot", "name each parameter")
+    groups = [
+        (spec.posonlyargs, kind.POSITIONAL_ONLY),
+        (spec.args, kind.POSITIONAL_OR_KEYWORD),
+        ([spec.vararg] if spec.vararg else [], kind.VAR_POSITIONAL),
+        (spec.kwonlyargs, kind.KEYWORD_ONLY),
+    ]
+    signature = inspect.Signature([kind(arg.arg, passing) for group, passing in groups for arg in group])
+    try:
+        bound = signature.bind_partial(*args, **kwargs).arguments
+    except TypeError as error:
+        raise ArgumentError(f"{name}: {error}") from None
+    if spec.vararg:
+        bound.setdefault(spec.vararg.arg, ())
+    try:
+        return {key: bound[key] if key in bound else default(key) for key in signature.parameters}
+    except KeyError as error:
+        raise ArgumentError(f"{name}: missing the argument {error}") from None
+
+
+def _construct(cls: Any, args: list[Value], kwargs: dict[str, Value]) -> Value:
+    try:
+        bound = _signature(cls).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ArgumentError(f"{cls.__name__}: {error}") from None
+    bound.apply_defaults()
+    if hasattr(cls, "_fields"):
+        return cls._make(bound.arguments.values())
+    if hasattr(cls, "__post_init__") or [field.name for field in dataclasses.fields(cls)] != list(bound.arguments):
+        raise CompileError(f"compiled code cannot run the initialiser of {cls.__name__}", "use a plain dataclass")
+    return Record(cls, dict(bound.arguments))

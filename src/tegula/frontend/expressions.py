@@ -1,0 +1,290 @@
+"""Evaluates Python's expressions."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import inspect
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from tegula.catalog import indexing, shapes
+from tegula.catalog.values import Array, Value, describe, plain
+from tegula.frontend import python_builtins
+from tegula.frontend.arguments import Arguments
+from tegula.frontend.flow import Flow, usable
+from tegula.frontend.objects import Closure, Frame, Iteration, LocalList, Method, Record
+from tegula.frontend.operators import arithmetic, compare, is_constant, negation, truth
+from tegula.frontend.sequences import check_length, item_at, unrolled
+from tegula.ir.builder import Builder, current
+from tegula.ir.expr import Expr
+from tegula.types import limits
+from tegula.types.dtypes import DType
+from tegula.types.errors import BoundsError, CompileError, Error, NotConstantError
+
+_STABLE_MODULES = "tegula", "math", "numpy", "ml_dtypes", "torch"  # whose attributes need not be watched
+
+
+def _changed(items: Value) -> LocalList:
+    if not isinstance(items, LocalList):
+        raise CompileError("only a list that this function made can be changed", "copy it with list(...)")
+    if items.region is not current().regions[-1]:
+        message = "a list cannot change inside a run-time branch, loop or block that it was made outside"
+        raise NotConstantError(message, "write the values into a tensor")
+    check_length(len(items))
+    return items
+
+
+_ARRAY_ATTRIBUTES: dict[str, Callable[[Array], Value]] = {
+    "shape": lambda x: tuple(map(plain, x.extents)),
+    "dtype": lambda x: x.dtype,
+    "ndim": lambda x: x.rank,
+    "T": lambda x: shapes.permute(x, list(reversed(range(x.rank)))),
+    "mT": shapes.transpose,
+    "reshape": lambda x: Method(_reshape, x),
+}
+_LIST_METHODS: dict[str, Callable[..., None]] = {
+    "append": lambda items, item: _changed(items).append(item),
+    "extend": lambda items, more: _changed(items).extend(unrolled(more, "the new items")),
+}
+
+
+def _reshape(x: Array, *shape: Value) -> Array:
+    return shapes.reshape(x, shape[0] if len(shape) == 1 else shape)
+
+
+class Expressions(Flow):
+    """A method named after each kind of syntax node gives its value."""
+
+    def __init__(self, builder: Builder, arguments: Arguments) -> None:
+        super().__init__(builder)
+        self.arguments = arguments
+        self._steps = 0
+
+    def call(self, function: Value, args: list[Value], kwargs: dict[str, Value]) -> Value:
+        raise NotImplementedError
+
+    def assign(self, target: ast.expr, value: Value) -> None:
+        raise NotImplementedError
+
+    def visit(self, node: ast.AST) -> Value:
+        """Evaluates a node. What it emits or raises gets its location."""
+        outer, frame = self.builder.location, self.frame
+        self.builder.location = frame.source.locate(node, frame.caller)
+        try:
+            self._steps += 1
+            if self._steps > limits.STEPS:
+                hint = "unroll less: loop over a range, without indexing tuples by the loop's variable"
+                raise CompileError(f"the function takes more than {limits.STEPS} steps to compile", hint)
+            return getattr(self, type(node).__name__, self._unsupported)(node)
+        except Error as error:
+            error.location = error.location or self.builder.location
+            raise
+        finally:
+            self.builder.location = outer
+
+    def _unsupported(self, node: ast.AST) -> None:
+        what, hint = _UNSUPPORTED.get(type(node).__name__, (type(node).__name__, "do this outside the function"))
+        raise CompileError(f"compiled code cannot use {what}", hint)
+
+    def Constant(self, node: ast.Constant) -> Value:
+        if isinstance(node.value, complex | bytes):
+            raise CompileError(f"compiled code has no {type(node.value).__name__} values")
+        return node.value
+
+    def Name(self, node: ast.Name) -> Value:
+        name, function = node.id, self.frame.function
+        frame: Frame | None = self.frame
+        while frame is not None:
+            if name in frame.names:
+                return usable(frame.names[name], name)
+            if name in frame.local:
+                raise CompileError(f"{name} is read before it is set")
+            frame = frame.parent
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        try:
+            if name in cells:
+                return self.arguments.capture(cells[name], "cell_contents", False, name)
+            if name in function.__globals__:
+                return self.arguments.capture(function.__globals__, name, True, name)
+            return getattr(builtins, name)
+        except (AttributeError, ValueError) as error:
+            if isinstance(error, Error):
+                raise
+            raise CompileError(f"the name {name} is not defined") from None
+
+    def Attribute(self, node: ast.Attribute) -> Value:
+        owner, name = self.visit(node.value), node.attr
+        if isinstance(owner, Array):
+            if name == "capacity" and owner.is_tile:
+                return tuple(axis.capacity for axis in owner.axes)
+            if name in _ARRAY_ATTRIBUTES:
+                return _ARRAY_ATTRIBUTES[name](owner)
+            function = {"astype": "cast", "to": "cast", "max": "amax", "min": "amin"}.get(name, name)
+            hint = f"operators are functions, as in tg.{function}(x); the attributes are {', '.join(_ARRAY_ATTRIBUTES)}"
+            raise CompileError(f"{describe(owner)} has no attribute {name}", hint)
+        if isinstance(owner, Record) and name in owner.fields:
+            return usable(owner.fields[name], name)
+        if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
+            return getattr(owner, name)
+        if isinstance(owner, list) and name in _LIST_METHODS:
+            return Method(_LIST_METHODS[name], owner)
+        if isinstance(owner, Record | tuple):
+            cls = owner.type if isinstance(owner, Record) else type(owner)
+            member = inspect.getattr_static(cls, name, None)
+            if isinstance(member, property):
+                return self.call(member.fget, [owner], {})
+            if hasattr(cls, name):
+                value = self.arguments.capture(cls, name, False, name)
+                return Method(value, owner) if isinstance(member, FunctionType) else value
+        elif not isinstance(owner, Expr | list | Iteration | Closure | Method) and hasattr(owner, name):
+            stable = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] in _STABLE_MODULES
+            if stable or isinstance(owner, int | float | str | DType):
+                return getattr(owner, name)
+            return self.arguments.capture(owner, name, False, ast.unparse(node))
+        what = f"the module {owner.__name__}" if isinstance(owner, ModuleType) else describe(owner)
+        raise CompileError(f"{what} has no attribute {name}")
+
+    def Subscript(self, node: ast.Subscript) -> Value:
+        return self.item(self.visit(node.value), self.visit(node.slice), node)
+
+    def item(self, owner: Value, key: Value, node: ast.Subscript) -> Value:
+        if isinstance(owner, Array):
+            return indexing.subscript(owner, key)
+        if isinstance(owner, tuple | list):
+            return item_at(owner, key)
+        if isinstance(owner, dict):
+            if not is_constant(key):
+                raise NotConstantError("the key of a dict must be known at compile time")
+            if isinstance(key, list | slice) or key not in owner:
+                raise BoundsError(f"the dict has no key {key!r}")
+            return self.arguments.capture(owner, key, True, ast.unparse(node))
+        raise CompileError(f"{describe(owner)} cannot take a subscript")
+
+    def change_item(self, items: Value, key: Value, value: Value) -> None:
+        if not isinstance(key, int):
+            raise NotConstantError("the index of a list that changes must be known at compile time")
+        item_at(items, key)
+        _changed(items)[key] = value
+
+    def Slice(self, node: ast.Slice) -> Value:
+        return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
+
+    def items(self, nodes: list[ast.expr]) -> list[Value]:
+        values: list[Value] = []
+        for node in nodes:
+            starred = isinstance(node, ast.Starred)
+            values += unrolled(self.visit(node.value), "what * unpacks") if starred else [self.visit(node)]  # type: ignore[attr-defined]
+        check_length(len(values))
+        return values
+
+    def Tuple(self, node: ast.Tuple) -> Value:
+        return tuple(self.items(node.elts))
+
+    def List(self, node: ast.List) -> Value:
+        return LocalList(self.items(node.elts))
+
+    def ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Value:
+        outer, values = self.frame, LocalList()
+        self.frame = Frame(outer.function, outer.source, outer, outer.caller, frozenset(), {})
+        self.frame.names.update({name: outer.names[name] for name in outer.names if name.startswith("$")})
+
+        def generate(loops: list[ast.comprehension]) -> None:
+            if not loops:
+                values.append(self.visit(node.elt))
+                check_length(len(values))
+                return
+            for item in unrolled(self.visit(loops[0].iter), "a comprehension"):
+                self.assign(loops[0].target, item)
+                if all(self._constant_truth(test) for test in loops[0].ifs):
+                    generate(loops[1:])
+
+        try:
+            generate(node.generators)
+        finally:
+            self.frame = outer
+        return values
+
+    GeneratorExp = ListComp
+
+    def _constant_truth(self, node: ast.expr) -> bool:
+        if isinstance(holds := truth(self.visit(node)), Expr):
+            raise NotConstantError("a comprehension's condition must be known at compile time", "use a for loop")
+        return bool(holds)
+
+    def BinOp(self, node: ast.BinOp) -> Value:
+        return arithmetic(type(node.op), self.visit(node.left), self.visit(node.right))
+
+    def UnaryOp(self, node: ast.UnaryOp) -> Value:
+        operand = self.visit(node.operand)
+        return negation(operand) if isinstance(node.op, ast.Not) else arithmetic(type(node.op), operand)
+
+    def _short_circuit(self, left: Value, right: Callable[[], Value], is_and: bool) -> Value:
+        holds = truth(left)
+        same = holds if isinstance(left, Array) else left
+        return self.choose(holds, *((right, lambda: same) if is_and else (lambda: same, right)))
+
+    def BoolOp(self, node: ast.BoolOp) -> Value:
+        value = self.visit(node.values[0])
+        for operand in node.values[1:]:
+            value = self._short_circuit(value, lambda at=operand: self.visit(at), isinstance(node.op, ast.And))  # type: ignore[misc]
+        return value
+
+    def Compare(self, node: ast.Compare) -> Value:
+        def chain(left: Value, position: int) -> Value:
+            right = self.visit(node.comparators[position])
+            holds = compare(type(node.ops[position]), left, right)
+            last = position + 1 == len(node.ops)
+            return holds if last else self._short_circuit(holds, lambda: chain(right, position + 1), True)
+
+        return chain(self.visit(node.left), 0)
+
+    def IfExp(self, node: ast.IfExp) -> Value:
+        condition = truth(self.visit(node.test))
+        return self.choose(condition, lambda: self.visit(node.body), lambda: self.visit(node.orelse))
+
+    def NamedExpr(self, node: ast.NamedExpr) -> Value:
+        self.assign(node.target, value := self.visit(node.value))
+        return value
+
+    def JoinedStr(self, node: ast.JoinedStr) -> Value:
+        text = python_builtins.joined([self.visit(part) for part in node.values])
+        return text if text.values else text.template.format()
+
+    def FormattedValue(self, node: ast.FormattedValue) -> Value:
+        value, spec = self.visit(node.value), self.visit(node.format_spec) if node.format_spec else ""
+        if not isinstance(spec, str):
+            raise NotConstantError("a format must be known at compile time")
+        return python_builtins.text(value, spec, nested=node.conversion == ord("r"))
+
+    def Lambda(self, node: ast.Lambda | ast.FunctionDef) -> Value:
+        positional = [*node.args.posonlyargs, *node.args.args]
+        given: list[tuple[ast.arg, Any]] = [*zip(reversed(positional), reversed(node.args.defaults))]
+        given += zip(node.args.kwonlyargs, node.args.kw_defaults)
+        defaults = {arg.arg: self.visit(value) for arg, value in given if value is not None}
+        return Closure(self.frame.source._replace(tree=node), self.frame, defaults)
+
+    def Call(self, node: ast.Call) -> Value:
+        function, args = self.visit(node.func), self.items(node.args)
+        if any(keyword.arg is None for keyword in node.keywords):
+            raise CompileError("compiled code cannot use ** in a call", "name each argument")
+        return self.call(function, args, {keyword.arg or "": self.visit(keyword.value) for keyword in node.keywords})
+
+
+_UNSUPPORTED = {
+    "Try": ("try", "test for the condition with if"),
+    "Raise": ("raise", "use assert with a message"),
+    "Global": ("global", "return the value, or write it to a tg.Mut tensor"),
+    "Nonlocal": ("nonlocal", "return the value"),
+    "Import": ("import", "import at the top of the file"),
+    "ImportFrom": ("import", "import at the top of the file"),
+    "ClassDef": ("class", "define it outside the function"),
+    "Match": ("match", "use if and elif"),
+    "Yield": ("yield", "return a tuple"),
+    "YieldFrom": ("yield", "return a tuple"),
+    "Dict": ("a dict display", "use a tuple or a dataclass"),
+    "DictComp": ("a dict comprehension", "use a tuple or a dataclass"),
+    "Set": ("a set", "use a tuple"),
+    "SetComp": ("a set", "use a tuple"),
+}

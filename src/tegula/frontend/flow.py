@@ -1,0 +1,215 @@
+"""Branches, loops and tasks whose course is known only at run time.
+
+`break`, `continue` and `return` set a flag among the frame's names, and what follows them runs only if none is set.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+from tegula.catalog import elementwise
+from tegula.catalog.tasks import Grid, TaskId
+from tegula.catalog.values import Array, Value, as_integer, as_scalar, plain
+from tegula.frontend.merging import UNSET, Merge, renamed
+from tegula.frontend.objects import Frame, Iteration, Unusable, leaves
+from tegula.frontend.operators import negation
+from tegula.ir.builder import Builder
+from tegula.ir.expr import Buffer, Expr, Var, index_var
+from tegula.ir.stmt import If, Loop, Region, Task, defined
+from tegula.types import limits
+from tegula.types.errors import CompileError, NotConstantError
+
+CONTINUE, BREAK, RETURN, VALUE = "$continue", "$break", "$return", "$value"
+STAYING = {CONTINUE: False, BREAK: False, RETURN: False}
+
+Names = dict[str, Value]
+Body = Callable[[Value], None]
+
+_ONE_PATH = Unusable("is set on only some of the paths that lead here", "give it a value before the branch or loop")
+_IN_BLOCK = Unusable(
+    "is set inside a block, and blocks can pass values to one another, or out, only through tensors",
+    "store it in a tensor, or use another name inside the block",
+)
+
+
+class Flow:
+    """Emits control flow around callbacks that evaluate the user's code in `frame`."""
+
+    frame: Frame
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.carried_tiles: set[Expr] = set()
+        self._tokens = itertools.count()
+
+    def _run(self, names: Names, body: Callable[[], object]) -> tuple[Region, Names]:
+        """Evaluates one path in a region of its own."""
+        if len(self.builder.regions) > limits.NESTING:
+            hint = "flatten the code; recursion must end on a compile-time constant"
+            raise CompileError(f"branches and loops nest more than {limits.NESTING} deep here", hint)
+        frame, before = self.frame, self.frame.names
+        frame.names = dict(names)
+        try:
+            with self.builder.region() as region:
+                body()
+            return region, frame.names
+        finally:
+            frame.names = before
+
+    def _flows(self, merge: Merge, merged: Names, names: Names) -> dict[Var, Expr | None]:
+        for leaf in leaves(list(merged.values())):
+            if isinstance(leaf, Array) and leaf.is_tile:
+                self.carried_tiles |= leaf.expr.buffers
+        pairs = (merge.flows(value, names.get(name, UNSET)) for name, value in merged.items())
+        return {var: source for flows in pairs for var, source in flows.items()}
+
+    def branch(self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+        if not isinstance(condition, Expr):
+            (then if condition else otherwise)()
+            return
+        location, before = self.builder.location, self.frame.names
+        paths = [self._run(before, body) for body in (then, otherwise)]
+        merge, merged = Merge(is_loop=False), {}
+        merge.local = defined(paths[0][0].body + paths[1][0].body)
+        for name in paths[0][1] | paths[1][1]:
+            for _, names in paths:
+                if names[RETURN] is True and not name.startswith("$"):
+                    names.pop(name, None)
+            a, b = (self._on_path(names, name) for _, names in paths)
+            if a is not UNSET or b is not UNSET:
+                merged[name] = a if a is b is before.get(name, UNSET) else merge.widen(a, b)
+        self.builder.location = location
+        for region, names in paths:
+            with self.builder.region(region):
+                flows = self._flows(merge, merged, names)
+            region.yields = tuple(flows.values())
+        self.builder.emit(If(condition, paths[0][0], paths[1][0], tuple(flows)))
+        self.frame.names = merged
+
+    def _on_path(self, names: Names, name: str) -> Value:
+        if name in names or name == VALUE or names[RETURN] is True:
+            return names.get(name, UNSET)
+        if names[BREAK] is True or names[CONTINUE] is True or names.get("$left"):
+            self.frame.partial.add(name)
+            return UNSET
+        return _ONE_PATH
+
+    def choose(self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
+        """`then() if condition else otherwise()`."""
+        self.branch(
+            condition,
+            lambda: self._set("$choice", then()),
+            lambda: self._set("$choice", otherwise()),
+        )
+        return usable(self.frame.names.pop("$choice"), "this expression")
+
+    def _set(self, name: str, value: Value) -> None:
+        self.frame.names[name] = value
+
+    def is_staying(self) -> bool:
+        return all(self.frame.names[flag] is False for flag in STAYING)
+
+    def unless_leaving(self, body: Callable[[], object]) -> None:
+        """Evaluates `body` on the paths that no `break`, `continue` or `return` has left."""
+        flags = {flag: value for flag in STAYING if (value := self.frame.names[flag]) is not False}
+        leaving: Value = False
+        for value in flags.values():
+            leaving = elementwise.or_(leaving, value)
+
+        def stay() -> None:
+            self.frame.names.update(STAYING)
+            body()
+
+        def leave() -> None:
+            self.frame.names.update(dict.fromkeys(flags, True) if len(flags) == 1 else {"$left": True})
+
+        self.branch(negation(leaving), stay, leave)
+        self.frame.names.pop("$left", None)
+
+    def loop(self, items: Iteration, body: Body) -> None:
+        """Rolls the loop if it can. It is unrolled if its body needs the item at compile time."""
+        constant = isinstance(items.length, int) and items.length <= limits.UNROLLED
+        if not constant or (items.rolls and items.length > 1):
+            doomed = len(self.builder.doomed)
+            try:
+                if self._roll(items, body, constant):
+                    return
+            except NotConstantError:
+                if not constant:
+                    raise
+            del self.builder.doomed[doomed:]
+        for index in range(items.length):
+            self.unless_leaving(lambda index=index: body(items.item(index)))  # type: ignore[misc]
+            self.frame.names[CONTINUE] = False
+
+    def _roll(self, items: Iteration, body: Body, constant: bool) -> bool:
+        """Evaluates the body until the names at its head can stand for those at its end."""
+        builder, frame = self.builder, self.frame
+        location, before, doomed = builder.location, frame.names, len(builder.doomed)
+        count = as_integer(items.length, "a loop's length")
+        index, merge, head = index_var("i", count), Merge(is_loop=True), dict(before)
+        while True:
+            del builder.doomed[doomed:]
+            region, after = self._run(head | STAYING, lambda: body(items.item(plain(index))))
+            after[CONTINUE] = False
+            merge.local = defined(region.body) | {index}
+            changed = (name for name, value in head.items() if after.get(name, value) is not value)
+            widened = {name: new for name in changed if (new := merge.widen(head[name], after[name])) is not head[name]}
+            head |= widened
+            if widened.keys() <= {BREAK, RETURN}:  # which the body does not read
+                break
+        if constant and not region.body:
+            return False  # only scalars change, and unrolled they may stay constants
+        for name in after.keys() - head.keys():
+            certain = name == VALUE or (count.lo > 0 and name not in frame.partial)
+            head[name] = merge.widen(UNSET, after[name]) if certain else _ONE_PATH
+        head = {name: head[name] for name in [*before, *after]}
+        builder.location = location
+        inits = self._flows(merge, head, before)
+        with builder.region(region):
+            stop = as_scalar(elementwise.or_(after[BREAK], after[RETURN]))
+            region.yields = (*self._flows(merge, head, after).values(), stop)
+        results: dict[Expr, Expr] = {var: _twin(var) for var in inits}
+        self.carried_tiles |= {results[var] for var in inits if var in self.carried_tiles}
+        builder.emit(Loop(index, count, region, tuple(inits), tuple(inits.values()), tuple(results.values())))  # type: ignore[arg-type]
+        frame.names = {name: renamed(value, results) for name, value in head.items()}
+        return True
+
+    def task(self, grid: Grid, body: Body) -> TaskId:
+        builder, before = self.builder, self.frame.names
+        if builder.task is not None:
+            raise CompileError("a task cannot start inside a block", "give one tg.spmd several axes, or use range")
+        indices = tuple(index_var("block", count) for count in grid.counts)
+        task = Task(indices, grid.counts, Region(), token := next(self._tokens), grid.deps, location=builder.location)
+        position = tuple(map(plain, indices))
+        builder.task, names = task, before
+        try:
+            while True:
+                task.body, after = self._run(names, lambda: body(position if position[1:] else position[0]))
+                assigned = {name: _IN_BLOCK for name in after if after[name] is not names.get(name, UNSET)}
+                assigned.pop(CONTINUE, None)
+                builder.location = task.location
+                if BREAK in assigned or RETURN in assigned:
+                    raise CompileError("a block cannot break or return", "use continue to end this block early")
+                stale = [name for name in assigned if not isinstance(names.get(name, _IN_BLOCK), Unusable)]
+                names = names | assigned
+                if not stale or all(count.value == 1 for count in grid.counts):
+                    break  # otherwise once more, in case a block reads what an earlier one would have set
+        finally:
+            builder.task = None
+        builder.emit(task)
+        self.frame.names = names
+        return TaskId(token)
+
+
+def _twin(var: Var) -> Var:
+    if isinstance(var, Buffer):
+        return Buffer("r", var.dtype, var.shape)
+    return Var("r", var.dtype, (), var.lo, var.hi)
+
+
+def usable(value: Value, name: str) -> Value:
+    if isinstance(value, Unusable):
+        raise NotConstantError(f"{name} {value.reason}", value.hint)
+    return value

@@ -1,0 +1,163 @@
+"""Gives a name one value where control flow meets: after a branch, or at the head of a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tegula.catalog.broadcast import number_as
+from tegula.catalog.values import Array, Axis, Value, as_scalar, describe, extents, is_scalar, stretching, tensor
+from tegula.frontend.objects import Unusable, layout, parts, refilled
+from tegula.ir import arrays, scalar
+from tegula.ir.builder import current
+from tegula.ir.expr import TRUE, Buffer, Expr, Var, const
+from tegula.types.dtypes import DType, bool_, f64, i64
+
+UNSET = object()
+"""The value of a name on a path that never reads it."""
+
+
+class Merge:
+    """The variables through which values cross one branch or loop.
+
+    `widen` makes a value general enough to stand for another as well; `flows` then says what each variable receives.
+    """
+
+    def __init__(self, is_loop: bool) -> None:
+        self.is_loop = is_loop
+        self.own: set[Var] = set()
+        self.local: set[Var] = set()  # defined within the branch or loop, and so of no use outside
+
+    def _escapes(self, expr: Expr) -> bool:
+        return self.local.isdisjoint(expr.free) and self.own.isdisjoint(expr.free)
+
+    def _new(self, var: Var) -> Var:
+        self.own.add(var)
+        return var
+
+    def widen(self, a: Value, b: Value) -> Value:
+        """A value that can stand for both. It is `a` itself if that already can."""
+        a, b = (b if a is UNSET else a), (a if b is UNSET else b)
+        if isinstance(a, Unusable) or isinstance(b, Unusable):
+            return a if isinstance(a, Unusable) else b
+        if isinstance(a, Array) or isinstance(b, Array):
+            return self._arrays(a, b)
+        if is_scalar(a) and is_scalar(b):
+            return self._scalars(a, b)
+        if (held := parts(a)) is not None and layout(a) == layout(b):
+            widened = list(map(self.widen, held, parts(b) or ()))
+            unusable = next((part for part in widened if isinstance(part, Unusable)), None)
+            return unusable or (a if all(new is old for new, old in zip(widened, held)) else refilled(a, widened))
+        return a if a is b or (isinstance(a, str) and a == b) else _differs(a, b)
+
+    def _scalars(self, a: Value, b: Value) -> Value:
+        if not isinstance(a, Expr) and type(a) is type(b) and repr(a) == repr(b):
+            return a
+        if any(type(x) is int and not i64.low <= x <= i64.high for x in (a, b)):
+            return _differs(a, b)
+        x, y = as_scalar(a), as_scalar(b)
+        dtype = max(x.dtype, y.dtype, key=[bool_, i64, f64].index)
+        bounds = (None, None) if self.is_loop or dtype is f64 else (min(x.lo, y.lo, 0), max(x.hi, y.hi, 0))
+        return a if self._leaf(x, y, dtype) else self._new(Var("c", dtype, (), *bounds))
+
+    def _leaf(self, x: Expr, y: Expr, dtype: DType) -> bool:
+        """Whether `x` can stay as it is."""
+        return (x in self.own and x.dtype is dtype) or (x is y and self._escapes(x))
+
+    def _arrays(self, a: Value, b: Value) -> Value:
+        if a is b and (self._escapes(a.expr) or a.expr in self.own):
+            return a
+        like = a if isinstance(a, Array) else b
+        if not all(isinstance(x, Array) or is_scalar(x) for x in (a, b)):
+            return _differs(a, b)
+        if not like.dtype.is_float and any(is_scalar(x) and as_scalar(x).dtype.is_float for x in (a, b)):
+            return _differs(a, b)
+        x, y = (value if isinstance(value, Array) else _blank(like) for value in (a, b))
+        if (x.is_tile and x.rank, x.dtype, x.rank) != (y.is_tile and y.rank, y.dtype, y.rank):
+            return _differs(a, b)
+        axes: list[Axis] = []
+        room: list[Expr] = []
+        for p, q in zip(x.axes, y.axes):
+            joined = self._tile_axis(p, q) if x.is_tile else self._tensor_axis(p.size, q.size)
+            if isinstance(joined, Unusable):
+                return joined
+            axes.append(joined[0])
+            room.append(joined[1])
+        stored = x.expr.dtype if x.expr.dtype is y.expr.dtype else x.dtype.computed
+        if x is a and _root(x) in self.own and x.axes == tuple(axes) and x.expr.dtype is stored:
+            if x.expr is arrays.corner(_root(x), x.extents):
+                return a
+        buffer = self._new(Buffer("c", stored, tuple(room)))
+        return Array(arrays.corner(buffer, extents(axes)), x.dtype, tuple(axes), x.is_tile)
+
+    def _tile_axis(self, a: Axis, b: Axis) -> tuple[Axis, Expr] | Unusable:
+        capacity = max(a.capacity or 0, b.capacity or 0)
+        narrower = min(a, b, key=lambda axis: axis.capacity or 0)
+        if a.capacity != b.capacity and (narrower.capacity == 1 or narrower.stretches.value != 0):
+            reason = f"is a tile whose capacity changes from {a.capacity} to {b.capacity} along one axis"
+            return Unusable(reason, "give it the same shape on every path")
+        # The size of an axis that stretches does not matter.
+        size, other = (b.size if a.stretches is TRUE else a.size), (a.size if b.stretches is TRUE else b.size)
+        if not self._leaf(size, other, i64) or (size in self.own and (size.hi != capacity or size is not a.size)):
+            size = self._new(Var("n", lo=0, hi=capacity))
+        flag = a.stretches if self._leaf(a.stretches, b.stretches, bool_) else self._new(Var("stretches", bool_))
+        return Axis(size, capacity, flag), const(capacity)
+
+    def _tensor_axis(self, a: Expr, b: Expr) -> tuple[Axis, Expr] | Unusable:
+        if self._escapes(a) and self._escapes(b):
+            if current().assumptions.decide(scalar.eq(a, b)):
+                return Axis(a), a
+            if not self.is_loop:
+                return Axis(self._new(Var("n", lo=0, hi=max(a.hi, b.hi)))), scalar.maximum(a, b)
+        hint = "create the tensor beforehand, and write into it"
+        return Unusable("is a tensor whose shape depends on the path taken", hint)
+
+    def flows(self, merged: Value, value: Value) -> dict[Var, Expr | None]:
+        """What each variable in `merged` receives from a path on which the name holds `value`."""
+        if (held := parts(merged)) is not None:
+            given = [UNSET] * len(held) if value is UNSET else parts(value) or ()
+            return {var: source for pair in zip(held, given) for var, source in self.flows(*pair).items()}
+        pairs: Iterable[tuple[Expr, Expr | None]] = ()
+        if isinstance(merged, Expr) and merged in self.own:
+            pairs = [(merged, None if value is UNSET else scalar.cast(as_scalar(value), merged.dtype))]
+        elif isinstance(merged, Array) and (buffer := _root(merged)) in self.own:
+            variables = [buffer, *(part for axis in merged.axes for part in (axis.size, axis.stretches))]
+            pairs = zip(variables, [None] * len(variables) if value is UNSET else _contents(merged, value))
+        return {var: source for var, source in pairs if isinstance(var, Var) and var in self.own}
+
+
+def renamed(value: Value, mapping: dict[Expr, Expr]) -> Value:
+    """`value`, with variables replaced."""
+    if isinstance(value, Expr):
+        return arrays.substitute(value, mapping)
+    if isinstance(value, Array) and not mapping.keys().isdisjoint(value.expr.free):
+        axes = [Axis(renamed(a.size, mapping), a.capacity, renamed(a.stretches, mapping)) for a in value.axes]
+        return Array(renamed(value.expr, mapping), value.dtype, tuple(axes), value.is_tile)
+    held = parts(value) or []
+    changed = [renamed(part, mapping) for part in held]
+    return value if all(new is old for new, old in zip(changed, held)) else refilled(value, changed)
+
+
+def _root(x: Array) -> Expr:
+    return arrays.unview(x.expr)[0]
+
+
+def _blank(like: Array) -> Array:
+    """The type that a number takes when it is merged with an array."""
+    axes = [stretching(axis.capacity or 0) for axis in like.axes] if like.is_tile else like.axes
+    return Array(arrays.fill(extents(axes), const(0, like.dtype.computed)), like.dtype, tuple(axes), like.is_tile)
+
+
+def _contents(merged: Array, value: Value) -> list[Expr]:
+    if isinstance(value, Array):
+        data = scalar.cast(value.expr, merged.expr.dtype)
+    else:
+        number, value = number_as(value, merged.expr.dtype), _blank(merged)
+        data = arrays.fill(value.extents if value.is_tile else _root(merged).shape, number)
+        value = value if value.is_tile else tensor(data)
+    return [data, *(part for axis in value.axes for part in (axis.size, axis.stretches))]
+
+
+def _differs(a: Value, b: Value) -> Unusable:
+    cast = isinstance(a, Array) and isinstance(b, Array) and a.dtype is not b.dtype
+    hint = "tg.cast it to one dtype on every path" if cast else "give it the same type on every path"
+    return Unusable(f"is {describe(a)} on one path and {describe(b)} on another", hint)

@@ -1,0 +1,114 @@
+"""The compile-time stand-ins for Python's containers, functions and iterators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from tegula.catalog.values import Value
+from tegula.frontend.source import Source
+from tegula.ir.builder import current
+from tegula.ir.expr import Expr
+from tegula.types.errors import Location
+
+
+class LocalList(list[Value]):
+    """A list that the program made. It can change only in the region that made it, since that happens just once."""
+
+    def __init__(self, items: Iterable[Value] = ()) -> None:
+        super().__init__(items)
+        self.region = current().regions[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """An instance of a dataclass."""
+
+    type: type
+    fields: dict[str, Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Unusable:
+    """A name that has no single value here. Reading it is the error, so a name that is never read does no harm."""
+
+    reason: str
+    hint: str
+
+
+@dataclass(frozen=True, eq=False)
+class Iteration:
+    """A range, or anything else that a loop can run over. Unless it `rolls`, the loop is unrolled."""
+
+    length: Value
+    item: Callable[[Value], Value]
+    rolls: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Text:
+    """A string with run-time values in it, as a format string."""
+
+    template: str
+    values: tuple[Expr, ...] = ()
+
+
+@dataclass(eq=False)
+class Frame:
+    """The names of one call. Those that start with "$" say whether, and with what, it is leaving."""
+
+    function: FunctionType  # where globals and closure values come from
+    source: Source
+    parent: Frame | None
+    caller: Location | None
+    local: frozenset[str]
+    names: dict[str, Value]
+    mutable: frozenset[str] = frozenset()  # parameters that are `Mut`
+    partial: set[str] = field(default_factory=set)  # names that a `break` or `continue` may have left unset
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A function or lambda that was defined in compiled code."""
+
+    source: Source
+    frame: Frame
+    defaults: dict[str, Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """A function, and its first argument."""
+
+    function: Any
+    receiver: Value
+
+
+def parts(value: Value) -> list[Value] | None:
+    """What a container holds, or `None` if the value is not one."""
+    if isinstance(value, Record):
+        return list(value.fields.values())
+    return list(value) if isinstance(value, tuple | list) else None
+
+
+def layout(value: Value) -> object:
+    """Equal for containers that hold their parts in the same way."""
+    return (value.type if isinstance(value, Record) else list if isinstance(value, list) else type(value)), len(
+        parts(value) or ()
+    )
+
+
+def refilled(container: Value, items: Iterable[Value]) -> Value:
+    """A container of the same kind, with other parts."""
+    if isinstance(container, Record):
+        return Record(container.type, dict(zip(container.fields, items)))
+    if isinstance(container, list):
+        return list(items)
+    return container._make(items) if hasattr(container, "_make") else tuple(items)
+
+
+def leaves(value: Value) -> list[Value]:
+    held = parts(value)
+    return [value] if held is None else [leaf for part in held for leaf in leaves(part)]

@@ -1,0 +1,129 @@
+"""Python's operators: on constants they are Python's own, and on anything else the catalogue's."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tegula.catalog import elementwise, products
+from tegula.catalog.values import Array, Value, as_scalar, constant_integer, describe, is_scalar, plain
+from tegula.frontend.objects import Iteration, LocalList, Text, leaves
+from tegula.frontend.sequences import check_length, unrolled
+from tegula.ir import scalar
+from tegula.ir.expr import Expr
+from tegula.types.dtypes import DType, bool_
+from tegula.types.errors import CompileError, DTypeError
+
+_Pair = tuple[Callable[..., Any], Callable[..., Any]]
+
+_ARITHMETIC: dict[type, _Pair] = {
+    ast.Add: (operator.add, elementwise.add),
+    ast.Sub: (operator.sub, elementwise.sub),
+    ast.Mult: (operator.mul, elementwise.mul),
+    ast.Div: (operator.truediv, elementwise.div),
+    ast.FloorDiv: (operator.floordiv, elementwise.floordiv),
+    ast.Mod: (operator.mod, elementwise.rem),
+    ast.Pow: (operator.pow, elementwise.pow),
+    ast.MatMult: (products.matmul, products.matmul),
+    ast.BitAnd: (operator.and_, elementwise.and_),
+    ast.BitOr: (operator.or_, elementwise.or_),
+    ast.BitXor: (operator.xor, elementwise.xor),
+    ast.LShift: (operator.lshift, elementwise.shl),
+    ast.RShift: (operator.rshift, elementwise.shr),
+    ast.USub: (operator.neg, elementwise.neg),
+    ast.UAdd: (operator.pos, lambda x: elementwise.mul(x, 1)),
+    ast.Invert: (operator.invert, elementwise.not_),
+}
+_ORDER = [ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE]
+_COMPARE = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
+_MOST_BITS = 4096
+
+
+def is_constant(value: Value) -> bool:
+    return not any(isinstance(leaf, Expr | Array | Text) for leaf in leaves(value))
+
+
+def arithmetic(op: type, *operands: Value) -> Value:
+    """A unary or binary operator."""
+    python, catalogue = _ARITHMETIC[op]
+    if all(isinstance(x, int | float) for x in operands):
+        return _on_numbers(op, python, catalogue, operands)
+    sequences = [x for x in operands if isinstance(x, tuple | list)]
+    if op is ast.Add and len(sequences) == 2:
+        return _joined(operands[0], [*operands[0], *operands[1]])
+    if op is ast.Mult and len(sequences) == 1 and is_scalar(count := operands[operands[0] is sequences[0]]):
+        times = max(constant_integer(count, "the number of repeats"), 0)
+        check_length(times)
+        return _joined(sequences[0], list(sequences[0]) * times)
+    return catalogue(*operands)
+
+
+def _joined(like: Value, items: list[Value]) -> Value:
+    check_length(len(items))
+    return LocalList(items) if isinstance(like, list) else tuple(items)
+
+
+def _on_numbers(
+    op: type, python: Callable[..., Any], catalogue: Callable[..., Any], operands: tuple[Any, ...]
+) -> Value:
+    grows = op is ast.LShift or (op is ast.Pow and abs(operands[0]) > 1)
+    if not (grows and all(isinstance(x, int) for x in operands) and operands[1] > _MOST_BITS):
+        try:
+            value = python(*operands)
+        except (ArithmeticError, ValueError, TypeError):
+            return catalogue(*operands)  # whose error is raised only if this line runs
+        if isinstance(value, complex):
+            return catalogue(*operands)
+        if not isinstance(value, int) or value.bit_length() <= _MOST_BITS:
+            return value
+    raise DTypeError("this integer is far too large", "integers have 64 bits")
+
+
+def truth(value: Value) -> Value:
+    """`bool(value)`, as a Python bool or a run-time one."""
+    if isinstance(value, Array) and not all(axis.is_unit for axis in value.axes):
+        hint = "use tg.where to choose by element, & and | to combine masks, or tg.amax(mask) for any"
+        raise DTypeError(f"{describe(value)} is neither true nor false", hint)
+    if isinstance(value, Iteration):
+        return truth(value.length)
+    if isinstance(value, Array | Expr):
+        expr = as_scalar(value)
+        return plain(expr if expr.dtype is bool_ else scalar.ne(expr, 0))
+    return bool(value)
+
+
+def negation(value: Value) -> Value:
+    holds = truth(value)
+    return plain(~holds) if isinstance(holds, Expr) else not holds
+
+
+def compare(op: type, a: Value, b: Value) -> Value:
+    """One comparison of a chain."""
+    if op in (ast.IsNot, ast.NotIn):
+        return negation(compare(ast.Is if op is ast.IsNot else ast.In, a, b))
+    if op is ast.Is:
+        if any(isinstance(x, Expr) for x in (a, b)) and is_scalar(a) and is_scalar(b):
+            raise CompileError("`is` cannot compare run-time numbers", "use ==")
+        return a is b
+    if op is ast.In:
+        return _fold(elementwise.or_, False, [compare(ast.Eq, a, item) for item in unrolled(b, "what `in` searches")])
+    equality = op in (ast.Eq, ast.NotEq)
+    if equality and isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        same = len(a) == len(b) and _fold(elementwise.and_, True, [compare(ast.Eq, *pair) for pair in zip(a, b)])
+        return same if op is ast.Eq else negation(same)
+    if is_constant(a) and is_constant(b):
+        try:
+            return bool(_COMPARE[_ORDER.index(op)](a, b))
+        except TypeError:
+            raise DTypeError(f"cannot order {describe(a)} and {describe(b)}") from None
+    if equality and any(x is None or isinstance(x, str | DType) for x in (a, b)):
+        return op is ast.NotEq
+    return elementwise.cmp(a, b, _ORDER.index(op))
+
+
+def _fold(combine: Callable[[Value, Value], Value], start: bool, conditions: list[Value]) -> Value:
+    for condition in conditions:
+        start = combine(start, truth(condition))
+    return start

@@ -1,0 +1,223 @@
+"""What Python's built-in functions and `math` mean in compiled code."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tegula.catalog import elementwise
+from tegula.catalog.values import Array, Value, as_integer, as_scalar, describe, is_scalar, plain
+from tegula.frontend.objects import Iteration, LocalList, Record, Text, parts
+from tegula.frontend.operators import arithmetic, compare, is_constant, truth
+from tegula.frontend.sequences import iteration, stepped, unrolled
+from tegula.ir import scalar, semantics
+from tegula.ir.builder import current
+from tegula.ir.expr import FALSE, TRUE, Expr
+from tegula.ir.stmt import Print
+from tegula.types.annotations import Tensor
+from tegula.types.dtypes import bool_, f64, i64
+from tegula.types.errors import CompileError, DomainError, DTypeError
+
+
+def text(value: Value, spec: str = "", nested: bool = False) -> Text:
+    """`format(value, spec)`."""
+    if isinstance(value, Text):
+        return value
+    if isinstance(value, Array):
+        if spec:
+            raise CompileError(f"{describe(value)} cannot take a format", "print it as it is")
+        return Text("{}", (current().hold(value.expr),))
+    if not spec and isinstance(value, tuple | list) and not is_constant(value):
+        ends = "[]" if isinstance(value, list) else ("(", ",)" if len(value) == 1 else ")")
+        return joined([ends[0], joined([text(item, nested=True) for item in value], ", "), ends[1]])
+    try:
+        example = {f64: 0.0, i64: 0, bool_: False}[value.dtype] if isinstance(value, Expr) else value
+        shown = repr(example) if nested else format(example, spec)
+    except (ValueError, TypeError) as error:
+        raise CompileError(f"cannot format {describe(value)}: {error}") from None
+    if isinstance(value, Expr):
+        if "{" in spec or "}" in spec:
+            raise CompileError("a run-time value's format cannot contain braces")
+        return Text(f"{{:{spec}}}", (value,))
+    return Text(shown.replace("{", "{{").replace("}", "}}"))
+
+
+def joined(pieces: list[Value], separator: str = "") -> Text:
+    texts = list(map(text, pieces))
+    template = text(separator).template.join(piece.template for piece in texts)
+    return Text(template, tuple(value for piece in texts for value in piece.values))
+
+
+def _print(*values: Value, sep: Value = " ", end: Value = "\n", flush: Value = False) -> None:
+    if not isinstance(sep, str) or not isinstance(end, str):
+        raise CompileError("print's sep and end must be constant strings")
+    line = joined([joined(list(values), sep), end])
+    current().emit(Print(line.template, line.values))
+
+
+def _extreme(order: type, name: str) -> Callable[..., Value]:
+    def function(*values: Value) -> Value:
+        if any(isinstance(value, Array) and value.rank for value in values):
+            hint = f"use tg.{name}imum(a, b) by element, or tg.a{name}(x) to reduce"
+            raise DTypeError(f"{name} compares scalars, not tensors or tiles", hint)
+        items = unrolled(values[0], f"the argument of {name}") if len(values) == 1 else list(values)
+        if not items:
+            raise CompileError(f"{name} needs at least one value")
+        if is_constant(items):
+            return functools.reduce(lambda best, item: item if compare(order, item, best) else best, items)
+        exprs = [as_scalar(item) for item in items]
+        if not any(expr.dtype.is_float for expr in exprs):
+            return functools.reduce(getattr(elementwise, f"{name}imum"), exprs)
+        return functools.reduce(lambda best, item: elementwise.select(compare(order, item, best), item, best), exprs)
+
+    return function
+
+
+def _whole(rounding: str) -> Callable[[Value], Value]:
+    """`int`, `round`, `math.floor` and their kin."""
+
+    def function(value: Value) -> Value:
+        x = as_scalar(value)
+        if x.dtype.is_float:
+            x = scalar.apply(rounding, x)
+            fits = (x >= float(i64.low)) & (x < -float(i64.low))
+            current().check(fits, DomainError, "{} cannot become a 64-bit integer", x)
+        return plain(scalar.cast(x, i64))
+
+    return function
+
+
+def _float(value: Value = 0.0) -> Value:
+    return plain(scalar.cast(as_scalar(value), f64))
+
+
+def _mathematical(name: str, op: str) -> Callable[..., Value]:
+    """As in Python, a NaN or an infinity that the operands did not bring is an error."""
+
+    def function(*values: Value) -> Value:
+        if len(values) != (2 if op in ("pow", "fmod", "atan2", "hypot", "copysign") else 1):
+            if name != "log" or len(values) != 2:
+                raise CompileError(f"math.{name} cannot take {len(values)} run-time arguments")
+            return elementwise.div(function(values[0]), function(values[1]))
+        if any(isinstance(value, Array) and value.rank for value in values):
+            raise DTypeError(f"math.{name} takes scalars, not tensors or tiles", f"use Tegula's own, such as tg.{name}")
+        operands = [scalar.cast(as_scalar(value), f64) for value in values]
+        made = as_scalar(plain(scalar.apply(op, *operands)))
+        excused = FALSE
+        for x in operands:
+            excused |= scalar.ne(x, x) | (~_finite(x) & scalar.eq(made, made))
+        message = f"math.{name}({', '.join(['{}'] * len(values))}) has no finite value"
+        current().check(_finite(made) | excused, DomainError, message, *operands)
+        return plain(made)
+
+    return function
+
+
+def _finite(x: Expr) -> Expr:
+    return scalar.apply("abs", x) < math.inf if x.dtype.is_float else TRUE
+
+
+def _length(value: Value) -> Value:
+    return len(value) if isinstance(value, str) else iteration(value).length
+
+
+def _enumerate(items: Value, start: Value = 0) -> Iteration:
+    inner = iteration(items)
+    return Iteration(inner.length, lambda index: (arithmetic(ast.Add, start, index), inner.item(index)), inner.rolls)
+
+
+def _zip(*groups: Value, strict: Value = False) -> Iteration:
+    inner = list(map(iteration, groups))
+    lengths = [as_integer(each.length, "a length") for each in inner]
+    for length in lengths[1:] if strict else ():
+        current().check(scalar.eq(length, lengths[0]), DomainError, "zip has {} and {} items", lengths[0], length)
+    length = plain(functools.reduce(scalar.minimum, lengths)) if lengths else 0
+    return Iteration(length, lambda index: tuple(each.item(index) for each in inner), any(x.rolls for x in inner))
+
+
+def _reversed(items: Value) -> Iteration:
+    inner = iteration(items)
+    last = as_integer(inner.length, "a length") - 1
+    return Iteration(inner.length, lambda index: inner.item(plain(last - as_integer(index, "an index"))), inner.rolls)
+
+
+def _total(op: type, name: str, identity: int) -> Callable[..., Value]:
+    def function(items: Value, start: Value = identity) -> Value:
+        if isinstance(items, Array):
+            raise DTypeError(f"Python's {name} does not take {describe(items)}", f"use tg.{name}")
+        return functools.reduce(functools.partial(arithmetic, op), unrolled(items, f"the argument of {name}"), start)
+
+    return function
+
+
+def _quantifier(combine: Callable[[Value, Value], Value], start: bool) -> Callable[[Value], Value]:
+    return lambda items: functools.reduce(combine, map(truth, unrolled(items, "the conditions")), start)
+
+
+def _isinstance(value: Value, kinds: Value) -> bool:
+    if isinstance(value, Expr):
+        kind: type = {f64: float, i64: int, bool_: bool}[value.dtype]
+    else:
+        is_tensor = isinstance(value, Array) and not value.is_tile
+        kind = Tensor if is_tensor else value.type if isinstance(value, Record) else type(value)
+    return any(isinstance(each, type) and issubclass(kind, each) for each in parts(kinds) or [kinds])
+
+
+_MATH_OPS = {name: name for name in (*semantics.MATH, "sqrt", "copysign")} | {"fabs": "abs"}
+
+FUNCTIONS: dict[Any, Callable[..., Value]] = {
+    abs: elementwise.abs,
+    all: _quantifier(elementwise.and_, True),
+    any: _quantifier(elementwise.or_, False),
+    bool: truth,
+    divmod: lambda a, b: (arithmetic(ast.FloorDiv, a, b), arithmetic(ast.Mod, a, b)),
+    enumerate: _enumerate,
+    float: _float,
+    int: _whole("trunc"),
+    isinstance: _isinstance,
+    len: _length,
+    list: lambda items=(): LocalList(unrolled(items, "a list")),
+    max: _extreme(ast.Gt, "max"),
+    min: _extreme(ast.Lt, "min"),
+    pow: lambda base, exponent: arithmetic(ast.Pow, base, exponent),
+    print: _print,
+    range: stepped,
+    reversed: _reversed,
+    round: _whole("round"),
+    slice: lambda *bounds: slice(*bounds[:3] or [None]),
+    sum: _total(ast.Add, "sum", 0),
+    tuple: lambda items=(): tuple(unrolled(items, "a tuple")),
+    zip: _zip,
+    math.ceil: _whole("ceil"),
+    math.floor: _whole("floor"),
+    math.trunc: _whole("trunc"),
+    math.degrees: lambda x: elementwise.mul(_float(x), 180 / math.pi),
+    math.radians: lambda x: elementwise.mul(_float(x), math.pi / 180),
+    math.isfinite: lambda x: plain(_finite(as_scalar(x))),
+    math.isinf: lambda x: plain(scalar.eq(scalar.apply("abs", as_scalar(_float(x))), math.inf)),
+    math.isnan: lambda x: elementwise.isnan(as_scalar(x)),
+    math.prod: _total(ast.Mult, "prod", 1),
+    **{getattr(math, name): _mathematical(name, op) for name, op in _MATH_OPS.items()},
+}
+"""What stands in for each function."""
+
+_UNBOUNDED = math.factorial, math.comb, math.perm
+_PURE = {abs, float, int, round, *(value for value in vars(math).values() if callable(value))}
+
+
+def on_constants(function: Any, args: list[Value], kwargs: dict[str, Value]) -> Value:
+    """Python's own answer for a pure function of constants; `NotImplemented` if there is none."""
+    values = [*args, *kwargs.values()]
+    if function not in _PURE or not all(isinstance(value, int | float | str) for value in values):
+        return NotImplemented
+    if function in _UNBOUNDED and any(isinstance(value, int) and value > 1000 for value in values):
+        raise DTypeError("this integer is far too large", "integers have 64 bits")
+    try:
+        return function(*args, **kwargs)
+    except (ArithmeticError, ValueError, TypeError) as error:
+        if function in FUNCTIONS and all(map(is_scalar, values)):
+            return NotImplemented  # the stand-in raises only if this line runs
+        raise DomainError(f"{function.__name__}: {error}") from None

@@ -1,0 +1,107 @@
+"""Iterating over and indexing compile-time sequences, with indices that may be known only at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tegula.catalog import elementwise, indexing
+from tegula.catalog.values import Array, Value, as_integer, constant_integer, describe, is_scalar, plain, tensor
+from tegula.frontend.arguments import ROLLED
+from tegula.frontend.objects import Iteration, LocalList, layout, leaves, parts, refilled
+from tegula.ir import arrays, scalar
+from tegula.ir.builder import current
+from tegula.ir.expr import Buffer, Expr
+from tegula.types import limits
+from tegula.types.errors import BoundsError, CompileError, DomainError, NotConstantError
+
+
+def iteration(value: Value) -> Iteration:
+    if isinstance(value, Iteration):
+        return value
+    if isinstance(value, range):
+        return stepped(value.start, value.stop, value.step)
+    if isinstance(value, tuple | list):
+        items = tuple(value)
+        rolls = len(items) >= ROLLED and any(isinstance(leaf, Array) and not leaf.is_tile for leaf in leaves(items[0]))
+        return Iteration(len(items), lambda index: item_at(items, index), rolls)
+    if isinstance(value, Array) and value.rank:
+        return Iteration(plain(value.extents[0]), lambda index: indexing.subscript(value, index), True)
+    raise CompileError(f"cannot iterate over {describe(value)}", "use range(n), a tuple, a list or a tensor")
+
+
+def stepped(*bounds: Value) -> Iteration:
+    """`range(...)`."""
+    if not 1 <= len(bounds) <= 3:
+        raise CompileError(f"range takes 1 to 3 arguments, not {len(bounds)}")
+    given = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    start, stop, step = (as_integer(bound, "an argument of range") for bound in given)
+    current().check(scalar.ne(step, 0), DomainError, "the step of a range cannot be 0")
+    span = scalar.select(step > 0, _distance(start, stop), _distance(stop, start))
+    length = elementwise.cdiv(span, scalar.maximum(scalar.select(step > 0, step, -step), 1))
+    return Iteration(length, lambda index: plain(start + step * as_integer(index, "an index")), True)
+
+
+def _distance(low: Expr, high: Expr) -> Expr:
+    """`max(high - low, 0)`, which is 0 too where the subtraction wraps round to a positive number."""
+    gap = scalar.maximum(high - low, 0)
+    return gap if high.lo - low.hi >= gap.dtype.low else scalar.select(low < high, gap, 0)
+
+
+def unrolled(value: Value, role: str) -> list[Value]:
+    """Every item, now."""
+    if isinstance(value, tuple | list):
+        return list(value)
+    items = iteration(value)
+    length = constant_integer(items.length, f"the length of {role}")
+    check_length(length)
+    return [items.item(index) for index in range(length)]
+
+
+def check_length(length: int) -> None:
+    if length > limits.UNROLLED:
+        message = f"{length} items at compile time are more than the limit of {limits.UNROLLED}"
+        raise CompileError(message, "use a for loop over a range, or a tensor")
+
+
+def item_at(items: Sequence[Value], key: Value) -> Value:
+    """`items[key]`."""
+    if isinstance(key, slice):
+        bounds = (key.start, key.stop, key.step)
+        start, stop, step = (x if x is None else constant_integer(x, "a slice of a tuple or list") for x in bounds)
+        if step == 0:
+            raise CompileError("a slice's step cannot be 0")
+        return LocalList(items[start:stop:step]) if isinstance(items, list) else tuple(items[start:stop:step])
+    index = as_integer(key, "an index")
+    if index.value is not None or not items:
+        if not items or not -len(items) <= index.value < len(items):
+            raise BoundsError(f"the index {describe(key)} is outside a sequence of {len(items)} items")
+        return items[index.value]
+    chosen = _choose(index, items)
+    message = f"index {{}} is outside a sequence of {len(items)} items"
+    current().check((index >= 0) & (index < len(items)), BoundsError, message, index)
+    return chosen
+
+
+def _choose(index: Expr, options: Sequence[Value]) -> Value:
+    """One of several like values, by a run-time index."""
+    first = options[0]
+    if all(option is first or (isinstance(option, str) and option == first) for option in options):
+        return first
+    if all(map(is_scalar, options)) and len(options) <= limits.UNROLLED:
+        chosen = first
+        for position, option in enumerate(options[1:], 1):
+            chosen = elementwise.select(scalar.eq(index, position), option, chosen)
+        return chosen
+    if parts(first) is not None and all(layout(option) == layout(first) for option in options):
+        return refilled(first, [_choose(index, column) for column in zip(*(parts(x) or () for x in options))])
+    if all(_whole_tensor_like(option, first) for option in options):
+        return tensor(arrays.pick(index, [option.expr for option in options]), first.dtype)
+    message = "the items of this sequence differ, so the index must be known at compile time"
+    raise NotConstantError(message, "a run-time index can choose among numbers, or whole tensors of one type and shape")
+
+
+def _whole_tensor_like(x: Value, first: Value) -> bool:
+    if not isinstance(x, Array) or x.is_tile or not isinstance(x.expr, Buffer):
+        return False
+    alike = (x.dtype, x.expr.dtype, x.rank) == (first.dtype, first.expr.dtype, first.rank)
+    return alike and all(current().assumptions.decide(scalar.eq(*sizes)) for sizes in zip(x.extents, first.extents))

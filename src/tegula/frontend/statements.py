@@ -1,0 +1,180 @@
+"""Evaluates Python's statements."""
+
+from __future__ import annotations
+
+import ast
+
+from tegula.catalog import indexing
+from tegula.catalog.tasks import Grid
+from tegula.catalog.values import Array, Value, describe
+from tegula.frontend import python_builtins
+from tegula.frontend.expressions import Expressions
+from tegula.frontend.flow import BREAK, CONTINUE, RETURN, VALUE
+from tegula.frontend.objects import Iteration, Text, Unusable
+from tegula.frontend.operators import arithmetic, negation, truth
+from tegula.frontend.sequences import iteration, unrolled
+from tegula.ir import arrays
+from tegula.ir.expr import FALSE
+from tegula.types.dtypes import i64
+from tegula.types.errors import AssertError, BorrowError, CompileError, ShapeError
+
+
+class Statements(Expressions):
+    def block(self, body: list[ast.stmt]) -> None:
+        for position, stmt in enumerate(body):
+            if not self.is_staying():
+                self.unless_leaving(lambda: self.block(body[position:]))  # noqa: B023 - called at once
+                return
+            self.visit(stmt)
+
+    def returning(self, value: Value) -> Value:
+        raise NotImplementedError
+
+    def assign(self, target: ast.expr, value: Value) -> None:
+        if isinstance(target, ast.Name):
+            if target.id in self.frame.mutable and value is not self.frame.names.get(target.id):
+                message = f"this rebinds the name {target.id}, and writes nothing to the caller's tensor"
+                raise BorrowError(message, f"write {target.id}[...] = value")
+            self.frame.names[target.id] = value
+        elif isinstance(target, ast.Tuple | ast.List):
+            self._unpack(target.elts, unrolled(value, "what is unpacked"))
+        elif isinstance(target, ast.Subscript):
+            self._assign_item(target, self.visit(target.value), self.visit(target.slice), value)
+        else:
+            raise CompileError("compiled code cannot set an attribute", "write into its tensor: x.field[...] = value")
+
+    def _unpack(self, targets: list[ast.expr], values: list[Value]) -> None:
+        star = next((at for at, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+        if star is not None and len(values) >= len(targets) - 1:
+            stop = len(values) - (len(targets) - 1 - star)
+            values = [*values[:star], values[star:stop], *values[stop:]]
+        if len(values) != len(targets):
+            raise ShapeError(f"cannot unpack {len(values)} values into {len(targets)} names")
+        for target, value in zip(targets, values):
+            self.assign(target.value if isinstance(target, ast.Starred) else target, value)
+
+    def _assign_item(self, target: ast.Subscript, owner: Value, key: Value, value: Value) -> None:
+        if isinstance(owner, list):
+            self.change_item(owner, key, value)
+        elif not isinstance(owner, Array):
+            raise CompileError(f"cannot assign to an item of {describe(owner)}")
+        elif (changed := indexing.assign(owner, key, value)) is not owner:
+            if isinstance(target.value, ast.Name) and target.value.id not in self.frame.names:
+                raise CompileError(f"the tile {target.value.id} belongs to an outer function", "return a changed copy")
+            self.assign(target.value, changed)
+
+    def Assign(self, node: ast.Assign) -> None:
+        value = self.visit(node.value)
+        for target in node.targets:
+            self.assign(target, value)
+
+    def AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            self.assign(node.target, self.visit(node.value))
+
+    def AugAssign(self, node: ast.AugAssign) -> None:
+        """Writes into a tensor, and rebinds anything else."""
+        target = node.target
+        if isinstance(target, ast.Subscript):
+            owner, key = self.visit(target.value), self.visit(target.slice)
+            old = indexing.region(owner, key) if isinstance(owner, Array) else self.item(owner, key, target)
+        else:
+            old = self.visit(target)
+        new = arithmetic(type(node.op), old, self.visit(node.value))
+        if isinstance(old, Array) and not old.is_tile:
+            indexing.write_to(old, new)
+        elif isinstance(target, ast.Subscript):
+            self._assign_item(target, owner, key, new)
+        else:
+            self.assign(target, new)
+
+    def Expr(self, node: ast.Expr) -> None:
+        self.visit(node.value)
+
+    def Pass(self, node: ast.Pass) -> None:
+        pass
+
+    def Delete(self, node: ast.Delete) -> None:
+        for target in node.targets:
+            if not isinstance(target, ast.Name):
+                raise CompileError("del can remove only names")
+            self.visit(target)
+            self.frame.names[target.id] = _DELETED
+
+    def Assert(self, node: ast.Assert) -> None:
+        def fail() -> None:
+            text = python_builtins.text(self.visit(node.msg) if node.msg else ast.unparse(node.test))
+            self._fail(text)
+
+        holds = truth(self.visit(node.test))
+        self.branch(holds, lambda: None, fail)
+
+    def _fail(self, text: Text) -> None:
+        if any(map(arrays.is_array, text.values)):
+            raise CompileError("the message of an assert can show scalars, not tensors or tiles", "print them first")
+        self.builder.check(FALSE, AssertError, f"assertion failed: {text.template}", *text.values)
+
+    def FunctionDef(self, node: ast.FunctionDef) -> None:
+        if node.decorator_list:
+            raise CompileError("a nested function cannot have decorators", "remove them: it is inlined as it is")
+        self.frame.names[node.name] = self.Lambda(node)
+
+    def Return(self, node: ast.Return) -> None:
+        value = self.returning(node.value and self.visit(node.value))
+        self.frame.names.update({RETURN: True, VALUE: value})
+
+    def Break(self, node: ast.Break) -> None:
+        self.frame.names[BREAK] = True
+
+    def Continue(self, node: ast.Continue) -> None:
+        self.frame.names[CONTINUE] = True
+
+    def If(self, node: ast.If) -> None:
+        self.branch(truth(self.visit(node.test)), lambda: self.block(node.body), lambda: self.block(node.orelse))
+
+    def For(self, node: ast.For) -> None:
+        def body(item: Value) -> None:
+            self.assign(node.target, item)
+            self.block(node.body)
+
+        items = self.visit(node.iter)
+        if isinstance(items, Grid):
+            self.task(items, body)
+        else:
+            self.loop(iteration(items), body)
+        self._after_loop(node.orelse, self.frame.names[BREAK])
+
+    def While(self, node: ast.While) -> None:
+        def finish() -> None:
+            self.frame.names.update({BREAK: True, "$finished": True})
+
+        def body(_: Value) -> None:
+            self.branch(truth(self.visit(node.test)), lambda: self.block(node.body), finish)
+
+        outer = self.frame.names.get("$finished", False)
+        self.frame.names["$finished"] = False
+        self.loop(Iteration(i64.high, lambda index: None, True), body)
+        broke, self.frame.names["$finished"] = negation(self.frame.names["$finished"]), outer
+        self._after_loop(node.orelse, broke)
+
+    def _after_loop(self, otherwise: list[ast.stmt], broke: Value) -> None:
+        self.frame.names[BREAK] = False
+        if otherwise:
+            self.branch(broke, lambda: None, lambda: self.block(otherwise))
+
+    def With(self, node: ast.With) -> None:
+        grid = self.visit(node.items[0].context_expr)
+        if not isinstance(grid, Grid) or node.items[1:]:
+            raise CompileError("with takes one tg.spmd(...) or tg.at(...)")
+
+        def body(_: Value) -> None:
+            self.block(node.body)
+            if self.frame.names[CONTINUE] is not False:
+                raise CompileError("continue cannot leave a with block", "use for i in tg.spmd(n), or an if")
+
+        task = self.task(grid, body)
+        if node.items[0].optional_vars is not None:
+            self.assign(node.items[0].optional_vars, task)
+
+
+_DELETED = Unusable("has been deleted", "set it again first")

@@ -1,0 +1,1 @@
+"""From array statements to the loop IR: loops, scratch memory and register vectors."""

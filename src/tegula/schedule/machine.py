@@ -1,0 +1,41 @@
+"""What the schedule needs to know about a processor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tegula.types.dtypes import DType
+
+
+class Product(NamedTuple):
+    """A multiply-accumulate instruction: each accumulator lane adds up `group` products of `packed` elements.
+
+    If it is `biased`, its left operand is unsigned, and 128 is added to the signed values that go there.
+    """
+
+    packed: DType
+    group: int
+    biased: bool = False
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A processor, as LLVM names it and as the schedule sees it."""
+
+    triple: str
+    cpu: str
+    features: str
+    lanes: int  # 32-bit lanes of a register
+    registers: int
+    products: Mapping[DType, Product]  # by operand dtype; the others widen to their accumulator's
+    cores: int  # of the machine, and not of the pool: tile sizes, and so results, must not depend on the thread count
+    unroll: int = 4  # registers that a sweep works on at a time
+    shuffles: bool = True  # whether lanes can be permuted freely, and vectors reinterpreted at other widths
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    def product(self, dtype: DType) -> Product:
+        return self.products.get(dtype, Product(dtype.accumulator, 1))

@@ -1,0 +1,60 @@
+"""The contract between a compiled module and the runtime. Every argument, result and word is 64 bits wide.
+
+A module exports one function:
+
+    tegula_entry(context, record, results) -> status
+
+`record` holds the arguments as `Function.record` says; a bool is 0 or 1, and a float is the bits of an f64. The caller
+has checked the record's constants and repeated variables. The module checks its guards, and returns `MISS` before
+any effect if one fails. It writes what the function yields to `results`: a scalar as one word, and a tensor as its
+address and then its sizes. Such a tensor is dense, and its memory came from `tegula_allocate`.
+
+The module imports the functions below. `context` belongs to one call, and a `worker` to one thread's part in that call.
+
+    tegula_allocate(context, bytes) -> address or 0
+        Memory for a result, aligned to 64 bytes. The runtime takes it back if the call fails.
+    tegula_reserve(context or worker, slot, bytes) -> address or 0
+        Scratch memory, aligned to 64 bytes. It stays valid until the owner reserves that slot again, or its call or
+        task function ends. Slots count from 0, and there may be thousands. `bytes` is at most 2**62.
+    tegula_report(context or worker, site, words)
+        Prints, or records an error, as `sites[site]` says. The first error of a call is the one that is raised.
+        A scalar is one word; an array is its address, its sizes and its strides in bytes.
+    tegula_run(context, table, count) -> status
+        Runs `count` independent tasks, and returns when all have ended. Each has `TASK_WORDS` words in `table`:
+        its function, its argument, its number of blocks (which may be 0) and an estimate of its nanoseconds on one
+        core. Any thread that takes part in a task calls `function(worker, argument) -> status`.
+    tegula_claim(worker) -> first block, or -1 when none is left or the call has failed
+        Called by a task function until it gets -1. The block after the last one claimed is then at `worker[0]`.
+        A worker should be given runs of consecutive blocks, and the same ones each time.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tegula.types.dtypes import DType
+from tegula.types.errors import Error, Location
+
+ENTRY = "tegula_entry"
+OK, MISS, FAILED = 0, 1, 2
+TASK_WORDS = 4
+
+
+class Site(NamedTuple):
+    """A place where compiled code fails with `error`, or prints if that is `None`."""
+
+    error: type[Error] | None
+    message: str  # a format string
+    hint: str | None
+    location: Location | None  # that of a statement of the traced function
+    values: tuple[
+        tuple[DType, int | None], ...
+    ]  # each one's dtype and rank; a scalar (None) is a bool, i64, u64 or f64
+
+
+class Lowered(NamedTuple):
+    """A function, ready for LLVM. Lowering may have added guards to its assumptions."""
+
+    loops: str
+    llvm: str
+    sites: list[Site]
