@@ -1,0 +1,95 @@
+"""Casts from and to the narrow floats, as branch-free expressions that every target can emit."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from tegula.ir.expr import Expr, const, node
+from tegula.ir.scalar import apply, bitcast, cast, eq, minimum, ne, select
+from tegula.types.dtypes import DType, bf16, f32, f64, i32, i64, u8, u16, u32
+
+_FRACTION, _BIAS, _INFINITY = 23, 127, 0x7F800000  # the layout of an f32
+
+
+def expand(expr: Expr) -> Expr | None:
+    """What `semantics.convert` does for this "cast" node, or `None` if neither side is a narrow float.
+
+    The result may hold casts between f32 and a narrow float, to be expanded in turn or emitted as instructions.
+    """
+    (x,), dtype = expr.args, expr.dtype
+    if x.dtype.computed is not x.dtype:
+        return _widen(x) if dtype is f32 else _unmerged_cast(_unmerged_cast(x, f32), dtype)
+    if dtype.computed is not dtype:
+        return _narrow(x, dtype) if x.dtype is f32 else _unmerged_cast(_round_to_odd(x), dtype)
+    return None
+
+
+def _unmerged_cast(x: Expr, dtype: DType) -> Expr:
+    """`scalar.cast` would merge two casts back into the one that is being expanded."""
+    return node("cast", (x,), dtype, x.shape)
+
+
+def _unsigned(dtype: DType) -> DType:
+    return u8 if dtype.bits == 8 else u16
+
+
+def _encoding(value: float, dtype: DType) -> int:
+    return int(np.array(value, dtype.numpy).view(_unsigned(dtype).numpy))
+
+
+def _widen(x: Expr) -> Expr:
+    """A narrow float as an f32."""
+    bits = cast(bitcast(x, _unsigned(x.dtype)), i32)
+    if x.dtype is bf16:
+        return bitcast(bits << 16, f32)
+    info, sign = ml_dtypes.finfo(x.dtype.numpy), 1 << (x.dtype.bits - 1)
+    magnitude = bits & (sign - 1)
+    aligned = magnitude << (_FRACTION - info.nmant)
+    normal = aligned + ((_BIAS - 1 + info.minexp) << _FRACTION)
+    subnormal = bitcast(cast(magnitude, f32) * float(info.smallest_subnormal), i32)
+    finite = select(magnitude < (1 << info.nmant), subnormal, normal)
+    wide = select(magnitude > _encoding(float(info.max), x.dtype), aligned | _INFINITY, finite)
+    return bitcast(wide | ((bits & sign) << (32 - x.dtype.bits)), f32)
+
+
+def _narrow(x: Expr, dtype: DType) -> Expr:
+    """An f32 as a narrow float."""
+    if dtype is bf16:
+        rounded = _shift_to_nearest_even(bitcast(x, u32), 16)
+    else:
+        info, size = ml_dtypes.finfo(dtype.numpy), apply("abs", x)
+        rebiased = bitcast(size, u32) - ((_BIAS - 1 + info.minexp) << _FRACTION)
+        normal = _shift_to_nearest_even(rebiased, _FRACTION - info.nmant)
+        # The last place of this sum is the narrow float's smallest step, so the addition itself does the rounding.
+        anchor = const(float(info.smallest_subnormal) * 2**_FRACTION, f32)
+        subnormal = bitcast(size + anchor, u32) & 0xFFFF
+        top = _encoding(float(info.max) if dtype.bits == 8 else np.inf, dtype)
+        magnitude = select(size < float(info.smallest_normal), subnormal, minimum(normal, top))
+        rounded = magnitude | ((bitcast(x, u32) >> 31) << (dtype.bits - 1))
+    return bitcast(cast(select(ne(x, x), _encoding(np.nan, dtype), rounded), _unsigned(dtype)), dtype)
+
+
+def _shift_to_nearest_even(bits: Expr, count: int) -> Expr:
+    return (bits + ((bits >> count) & 1) + ((1 << (count - 1)) - 1)) >> count
+
+
+def _round_to_odd(x: Expr) -> Expr:
+    """To f32, with the last bit set if any were lost, so that rounding again gives what rounding once would."""
+    if x.dtype.bits <= 16:
+        return cast(x, f32)
+    if x.dtype.bits == 64 and not x.dtype.is_float:
+        inexact_in_f64 = x > 2**53 if x.dtype is not i64 else (x > 2**53) | (x < -(2**53))
+        x = select(inexact_in_f64, _stick(x, 64 - 53), x)
+    exact = cast(x, f64)
+    near = _unmerged_cast(exact, f32)
+    size, near_size = apply("abs", exact), apply("abs", _unmerged_cast(near, f64))
+    bits = bitcast(near, u32)
+    toward_zero = select(near_size > size, bits - 1, bits)
+    return bitcast(select(eq(near_size, size), bits, toward_zero | 1), f32)
+
+
+def _stick(x: Expr, count: int) -> Expr:
+    """Clears the low `count` bits, and sets the next one if any of them was set."""
+    low = (1 << count) - 1
+    return (x | ((x & low) + low)) & ~low

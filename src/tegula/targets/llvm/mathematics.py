@@ -1,0 +1,257 @@
+"""The math functions, as branch-free expressions that every target can emit.
+
+Each is within 4 ulp over its whole domain. The emitter must not reassociate these expressions, and must fuse "fma".
+Beside the elementwise primitives, they use two nodes:
+
+- "scalef" (x, n) is x * 2**floor(n) as AVX-512 has it: an infinite n gives 0 or infinity even if x is NaN.
+- "rarely" (condition, slow, usual) is a select whose `slow` side need only be evaluated when some lane takes it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+
+import numpy as np
+
+from tegula.ir.expr import Expr, Operand, const, node
+from tegula.ir.scalar import apply, bitcast, cast, eq, ne, select
+from tegula.targets.llvm import mathematics_tables as tables
+from tegula.types.dtypes import DType, f32, f64, i32, integer
+
+_LOG2_E = 1 / math.log(2)
+
+
+def expand(expr: Expr, has_scalef: bool) -> Expr | None:
+    """An approximation of this node of `semantics.MATH`, or `None` if there is none for its op and dtype."""
+    if expr.op in _SCALING:
+        return _SCALING[expr.op](expr.args[0], has_scalef)
+    function = _ANY_WIDTH.get(expr.op) or (_F32_ONLY.get(expr.op) if expr.dtype is f32 else None)
+    return function(*expr.args) if function else None
+
+
+# Building blocks
+
+
+def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
+    return apply("fma", a, b, c)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = _fma(total, x, coefficient)
+    return total
+
+
+def _at_most(x: Expr, high: float) -> Expr:
+    """One instruction, through which NaN passes. So is `_at_least`."""
+    return select(x > high, high, x)
+
+
+def _at_least(x: Expr, low: float) -> Expr:
+    return select(x < low, low, x)
+
+
+def _bits(x: Expr) -> Expr:
+    return bitcast(x, integer(x.dtype.bits))
+
+
+def _info(dtype: DType) -> np.finfo[np.floating]:
+    return np.finfo(dtype.numpy)
+
+
+def _rounder(dtype: DType) -> float:
+    """Adding this rounds a small number to a whole one, and leaves that in the sum's low bits."""
+    return math.ldexp(1.5, _info(dtype).nmant)
+
+
+# Exponentials
+
+
+def _biased_rounder(dtype: DType) -> float:
+    """A `_rounder` that also adds the bias of the exponent field."""
+    return _rounder(dtype) + _info(dtype).maxexp - 1
+
+
+def _power_of_two(biased: Expr) -> Expr:
+    """2**n from n + `_biased_rounder`. One step beyond the normal exponents, it is 0 or infinity."""
+    return bitcast(_bits(biased) << _info(biased.dtype).nmant, biased.dtype)
+
+
+def _reduce_by_ln2(x: Expr, rounder: float) -> tuple[Expr, Expr, Expr]:
+    """Splits x into n * ln 2 + r, with n whole and |r| about ln 2 / 2 at most. Gives n + `rounder`, n and r."""
+    # The factor is a few ulp short, so that r is large and positive where x is too large for n to be exact.
+    rounded = _fma(x, _LOG2_E * (1 - 4 * float(_info(x.dtype).eps)), rounder)
+    n = rounded - rounder
+    high, low = _ln2_parts(x.dtype)
+    return rounded, n, _fma(n, -low, _fma(n, -high, x))
+
+
+def _ln2_parts(dtype: DType) -> tuple[float, float]:
+    """ln 2 as a sum. The first part is rounded up to so few bits that its product with any exponent is exact."""
+    scale = 2 ** (_info(dtype).nmant - _info(dtype).nexp)
+    high = math.ceil(math.log(2) * scale) / scale
+    return high, float(Decimal(2).ln() - Decimal(high))
+
+
+def _exp(x: Expr, has_scalef: bool) -> Expr:
+    info, coefficients = _info(x.dtype), tables.EXP[x.dtype]
+    if has_scalef:
+        # Overflow needs no clamp: the polynomial stays positive, or else it is NaN and n is infinite.
+        _, n, r = _reduce_by_ln2(x, _rounder(x.dtype))
+        fraction = select(x < info.minexp * math.log(2), 0.0, _polynomial(r, coefficients))
+        return node("scalef", (fraction, n), x.dtype, x.shape)
+    x = _at_most(_at_least(x, (info.minexp - 1) * math.log(2)), (info.maxexp + 0.25) * math.log(2))
+    biased, _, r = _reduce_by_ln2(x, _biased_rounder(x.dtype))
+    # The largest results need 2**maxexp, and the largest float is within an ulp of it.
+    return _polynomial(r, coefficients) * _at_most(_power_of_two(biased), float(info.max))
+
+
+def _exp2(x: Expr, has_scalef: bool) -> Expr:
+    info = _info(x.dtype)
+    if not has_scalef:
+        x = _at_most(_at_least(x, info.minexp - 1), info.maxexp)
+    n = apply("floor", x)
+    fraction = _polynomial(x - n, tables.EXP2[x.dtype])
+    if has_scalef:
+        return node("scalef", (select(x < info.minexp, 0.0, fraction), n), x.dtype, x.shape)
+    return fraction * _power_of_two(n + _biased_rounder(x.dtype))
+
+
+def _half_expm1(x: Expr) -> Expr:
+    """(exp(x) - 1) / 2, for x between the logarithms of about the smallest and the largest normal number."""
+    biased, _, r = _reduce_by_ln2(x, _biased_rounder(x.dtype) - 1)
+    scale = _power_of_two(biased)
+    return _fma(scale, _fma(r * r, _polynomial(r, tables.EXPM1[x.dtype]), r), scale - 0.5)
+
+
+def _expm1(x: Expr) -> Expr:
+    info = _info(x.dtype)
+    half = _half_expm1(_at_most(_at_least(x, -info.nmant), (info.maxexp + 0.25) * math.log(2)))
+    return select(apply("abs", x) < float(info.eps) / 2, x, half + half)
+
+
+def _tanh(x: Expr) -> Expr:
+    size = _at_most(apply("abs", x), _info(x.dtype).nmant / 2)
+    half = _half_expm1(size + size)
+    return apply("copysign", half / (half + 1.0), x)
+
+
+def _erf(x: Expr) -> Expr:
+    size = _at_most(apply("abs", x), 4.0)
+    near_zero = _fma(size, _polynomial(size * size, tables.ERF), size)
+    near_one = 1.0 - _exp2(_polynomial(size - 1.0, tables.LOG2_ERFC), has_scalef=False)
+    return apply("copysign", select(size < 1.0, near_zero, near_one), x)
+
+
+# Logarithms
+
+
+def _log_parts(x: Expr) -> tuple[Expr, Expr]:
+    """Splits a positive, finite x into 2**n * m, with m between sqrt(1/2) and sqrt(2). Gives n and log(m)."""
+    dtype, info = x.dtype, _info(x.dtype)
+    subnormal = x < float(info.smallest_normal)
+    bits = _bits(x * select(subnormal, const(2.0**info.nmant, dtype), 1.0))
+    sqrt_half = np.array(math.sqrt(0.5), dtype.numpy).view(bits.dtype.numpy).item()
+    exponent = (bits - sqrt_half) >> info.nmant
+    f = bitcast(bits - (exponent << info.nmant), dtype) - 1.0
+    # Only the low half of an i64 is converted, since AVX2 has no instruction for the whole.
+    n = cast(cast(exponent, i32), dtype)
+    # log(1 + f) = 2 atanh(s) = 2s + s * tail, and 2s = f - s * f.
+    s = f / (f + 2.0)
+    square = s * s
+    return select(subnormal, n - info.nmant, n), _fma(s, _fma(square, _polynomial(square, tables.LOG[dtype]), -f), f)
+
+
+def _add_ln2_times(n: Expr, rest: Expr) -> Expr:
+    high, low = _ln2_parts(n.dtype)
+    return _fma(n, high, _fma(n, low, rest))
+
+
+def _with_log_edges(x: Expr, usual: Expr) -> Expr:
+    """A logarithm that is `usual` for a positive, finite x."""
+    not_positive = select(eq(x, 0.0), const(-math.inf, x.dtype), math.nan)
+    return select(x > 0.0, select(x < math.inf, usual, math.inf), not_positive)
+
+
+def _log(x: Expr) -> Expr:
+    return _with_log_edges(x, _add_ln2_times(*_log_parts(x)))
+
+
+def _log2(x: Expr) -> Expr:
+    n, rest = _log_parts(x)
+    return _with_log_edges(x, _fma(rest, _LOG2_E, n))
+
+
+def _log1p(x: Expr) -> Expr:
+    whole = x + 1.0
+    n, rest = _log_parts(whole)
+    lost = x - (whole - 1.0)
+    return select(eq(whole, 1.0), x, _with_log_edges(whole, _add_ln2_times(n, rest + lost / whole)))
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    """Works in f64, because the exponent magnifies the error of the logarithm."""
+    size = apply("abs", x)
+    result = cast(_exp(cast(y, f64) * _log(cast(size, f64)), has_scalef=False), f32)
+    result = select(eq(y, 0.0) | eq(size, 1.0), 1.0, result)
+    whole = eq(apply("trunc", y), y)
+    odd = whole & ne(apply("trunc", y * 0.5), y * 0.5)
+    result = select(odd, apply("copysign", result, x), result)
+    return select((x < 0.0) & (x > -math.inf) & ~whole, math.nan, result)
+
+
+# Sine and cosine
+
+_HUGE_ANGLE = 2.0**20
+
+
+def _flip_sign(x: Expr, parity: Expr) -> Expr:
+    """x, negated where the i32 `parity` is odd."""
+    return bitcast(_bits(x) ^ (parity << 31), f32)
+
+
+def _reduce_angle(x: Expr, phase: float) -> Expr:
+    """The r of about pi / 2 at most whose sine is that of x + phase * pi, for 0 <= x < `_HUGE_ANGLE`."""
+    rounder = _rounder(f32)
+    rounded = _fma(x, 1 / math.pi, phase) + rounder if phase else _fma(x, 1 / math.pi, rounder)
+    n = rounded - rounder
+    half_turns = n - phase if phase else n
+    for part in tables.PI_PARTS:
+        x = _fma(half_turns, -part, x)
+    return _flip_sign(x, _bits(rounded))
+
+
+def _reduce_huge_angle(x: Expr, phase: float) -> Expr:
+    """`_reduce_angle` for any x. Each product is exact in f64, and sheds its whole turns before it is summed."""
+    wide, rest, half_turns = cast(x, f64), const(phase, f64), const(_rounder(f64), f64)
+    for part in tables.TURNS_PER_RADIAN_PARTS:
+        turns = wide * part
+        rest = _fma(turns - apply("round", turns), 2.0, rest)
+        whole = apply("round", rest)
+        rest, half_turns = rest - whole, half_turns + whole
+    return _flip_sign(cast(rest * math.pi, f32), cast(_bits(half_turns), i32))
+
+
+def _wave(x: Expr, phase: float) -> Expr:
+    """sin(|x| + phase * pi)."""
+    size = apply("abs", x)
+    choices = (size >= _HUGE_ANGLE, _reduce_huge_angle(size, phase), _reduce_angle(size, phase))
+    r = node("rarely", choices, f32, x.shape)
+    square = r * r
+    return _fma(r * square, _polynomial(square, tables.SIN), r)
+
+
+def _sin(x: Expr) -> Expr:
+    return _flip_sign(_wave(x, 0.0), _bits(x) >> 31)
+
+
+def _cos(x: Expr) -> Expr:
+    return _wave(x, 0.5)
+
+
+_SCALING = {"exp": _exp, "exp2": _exp2}
+_ANY_WIDTH = {"expm1": _expm1, "tanh": _tanh, "log": _log, "log2": _log2, "log1p": _log1p}
+_F32_ONLY: dict[str, Callable[..., Expr]] = {"sin": _sin, "cos": _cos, "erf": _erf, "pow": _pow}
