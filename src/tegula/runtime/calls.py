@@ -1,0 +1,130 @@
+"""A call in Python's terms: its arguments are traced and laid out as a record, and its result is put together."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tegula.frontend.arguments import Describe
+from tegula.frontend.patterns import (
+    ConstPattern,
+    Pattern,
+    RecordPattern,
+    ScalarPattern,
+    SequencePattern,
+    TensorPattern,
+    Yielded,
+)
+from tegula.frontend.program import Program
+from tegula.frontend.source import source_of
+from tegula.frontend.trace import Traced, trace
+from tegula.runtime import borrows, tensors
+from tegula.runtime.lock import compiling
+from tegula.types.dtypes import i64
+from tegula.types.errors import DomainError, Location
+
+
+def traced_for(program: Program, values: Mapping[str, Any], describe: Describe = tensors.describe) -> Traced:
+    with compiling:
+        return trace(program, values, describe)
+
+
+def locate(program: Program, name: str) -> Location:
+    """The parameter that holds a value with this name, such as `layers[0].weight`, or else the `def`."""
+    with compiling:
+        source, root = source_of(program.function), re.split(r"[.\[]", name)[0]
+    parameters = (node for node in ast.walk(source.tree.args) if isinstance(node, ast.arg) and node.arg == root)
+    return source.locate(next(parameters, source.tree))
+
+
+def parts(pattern: Pattern) -> Mapping[Any, Pattern]:
+    """What a container holds, by position or by field name."""
+    if isinstance(pattern, SequencePattern):
+        return dict(enumerate(pattern.items))
+    return pattern.fields if isinstance(pattern, RecordPattern) else {}
+
+
+def leaves(pattern: Pattern, value: Any) -> Iterator[tuple[Pattern, Any]]:
+    """The tensors and run-time scalars of a value that fits `pattern`."""
+    if isinstance(pattern, TensorPattern | ScalarPattern):
+        yield pattern, value
+    for key, part in parts(pattern).items():
+        yield from leaves(part, getattr(value, key) if isinstance(key, str) else value[key])
+
+
+def container(pattern: SequencePattern | RecordPattern, items: Iterable[Any]) -> Any:
+    """A new container of the pattern's type."""
+    if isinstance(pattern, SequencePattern):
+        return getattr(pattern.type, "_make", pattern.type)(items)
+    record: Any = object.__new__(pattern.type)
+    for name, item in zip(pattern.fields, items):
+        object.__setattr__(record, name, item)
+    return record
+
+
+def number(pattern: ScalarPattern, value: Any) -> Any:
+    """A scalar argument as the Python number that the record holds, or `None` if it is too large."""
+    try:
+        converted = pattern.kind(value)
+    except OverflowError:
+        return None
+    return converted if pattern.kind is float or i64.low <= converted <= i64.high else None
+
+
+class Filled:
+    """Arguments, laid out as a record. `objects` are the caller's tensors, and `arrays` are views of them."""
+
+    def __init__(self, program: Program, arguments: Iterable[tuple[Pattern, Any]]) -> None:
+        self.words: dict[int, Any] = {}
+        self.objects: dict[TensorPattern, Any] = {}
+        self.arrays: dict[TensorPattern, tensors.NDArray] = {}
+        for pattern, value in (leaf for argument in arguments for leaf in leaves(*argument)):
+            if isinstance(pattern, ScalarPattern):
+                self.words[pattern.slot] = number(pattern, value)
+                if self.words[pattern.slot] is None:
+                    message = f"{pattern.name} does not fit a 64-bit {pattern.kind.__name__}"
+                    raise DomainError(message, "pass a smaller number", locate(program, pattern.name))
+            elif isinstance(pattern, TensorPattern):
+                array = tensors.as_array(value)
+                info = tensors.describe(array)
+                assert array is not None and info is not None and info.strides is not None
+                self.objects[pattern], self.arrays[pattern] = value, array
+                self.words.update(enumerate([array.ctypes.data, *info.shape, *info.strides], pattern.slot))
+        self.endangered = borrows.endangered(self.arrays, lambda name: locate(program, name))
+
+
+def arguments_of(traced: Traced, values: Mapping[str, Any]) -> list[tuple[Pattern, Any]]:
+    """Each pattern with its value: the parameters in the order of `values`, and then what is captured."""
+    given = [(traced.parameters[name], value) for name, value in values.items()]
+    return given + [(capture.pattern, capture.fetch()) for capture in traced.captures]
+
+
+def interpret(program: Program, values: Mapping[str, Any]) -> Any:
+    """Makes a call on the `interpret` target."""
+    from tegula.targets.interpret.execute import execute
+
+    with compiling:
+        traced = traced_for(program, values)
+        filled = Filled(program, arguments_of(traced, values))
+        arrays = filled.arrays | {tensor: borrows.set_aside(filled.arrays[tensor]) for tensor in filled.endangered}
+        for tensor, value in filled.objects.items():
+            if tensor.mutable:
+                tensors.mark_written(value)
+        in_order = [arrays[tensor] for tensor in sorted(arrays, key=lambda tensor: tensor.slot)]
+        yields = execute(traced.function, [filled.words[slot] for slot in sorted(filled.words)], in_order)
+    if tensors.is_torch(next(iter(filled.objects.values()), None)):
+        yields = [value if isinstance(value, int | float) else tensors.to_torch(value) for value in yields]
+    return _result(traced.result, yields, filled.objects)
+
+
+def _result(pattern: Pattern, yields: Sequence[Any], objects: Mapping[TensorPattern, Any]) -> Any:
+    if isinstance(pattern, SequencePattern | RecordPattern):
+        return container(pattern, [_result(part, yields, objects) for part in parts(pattern).values()])
+    if isinstance(pattern, Yielded):
+        return yields[pattern.position]
+    if isinstance(pattern, TensorPattern):
+        return objects[pattern]
+    assert isinstance(pattern, ConstPattern)
+    return pattern.value
