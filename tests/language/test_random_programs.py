@@ -1,0 +1,13 @@
+"""Random programs give the same results in the NumPy model, in the interpreter and on the CPU."""
+
+import pytest
+from program_generator import generate
+from random_programs import TARGETS, check, report
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("where", TARGETS)
+def test_random_program(where, seed):
+    program = generate(seed)
+    print(f"seed {seed}\n{report(program)}")
+    check(program, where)
