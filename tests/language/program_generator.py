@@ -5,6 +5,7 @@ the NumPy model runs it exactly.
 """
 
 import contextlib
+import itertools
 import math
 import random
 from typing import NamedTuple
@@ -232,7 +233,7 @@ class Tensors:
     def joined(self, shape, dtype, depth):
         axis = self.integer(0, len(shape) - 1)
         cuts = [0, *sorted(self.integer(0, shape[axis]) for _ in range(self.integer(1, 2))), shape[axis]]
-        parts = [self.tensor(put(shape, axis, b - a), dtype, depth - 1) for a, b in zip(cuts, cuts[1:])]
+        parts = [self.tensor(put(shape, axis, b - a), dtype, depth - 1) for a, b in itertools.pairwise(cuts)]
         return f"tg.concat({listed(parts)}, {axis})"
 
     def gathered(self, shape, dtype, depth):

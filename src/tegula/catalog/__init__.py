@@ -1,1 +1,82 @@
-"""The operators. Each is one function over the IR's primitives, run at compile time; a file holds a family."""
+"""Every operator, once, as a small function over the IR's primitives. What is imported here is public."""
+
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
+from tegula.catalog.creation import arange, create_tensor, full, tri
+from tegula.catalog.elementwise import (
+    abs,
+    add,
+    and_,
+    cast,
+    cdiv,
+    clamp,
+    cmp,
+    div,
+    floordiv,
+    isnan,
+    maximum,
+    minimum,
+    mul,
+    neg,
+    not_,
+    or_,
+    pow,
+    relu,
+    rem,
+    select,
+    shl,
+    shr,
+    sub,
+    where,
+    xor,
+)
+from tegula.catalog.gathering import gather, gather_row
+from tegula.catalog.indexing import assemble, dim, read, slice, write
+from tegula.catalog.mathematics import (
+    ceil,
+    cos,
+    erf,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    log,
+    log1p,
+    log2,
+    recip,
+    round,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+)
+from tegula.catalog.products import matmul, matmul_acc
+from tegula.catalog.reductions import (
+    amax,
+    amin,
+    argmax,
+    argmin,
+    col_argmax,
+    col_argmin,
+    col_max,
+    col_min,
+    col_prod,
+    col_sum,
+    mean,
+    prod,
+    row_argmax,
+    row_argmin,
+    row_max,
+    row_min,
+    row_prod,
+    row_sum,
+    sum,
+)
+from tegula.catalog.shapes import concat, permute, reshape, transpose
+from tegula.catalog.tasks import at, get_block_idx, get_block_num, spmd
+from tegula.catalog.tiles import fillpad, load, part_add, part_max, part_min, part_mul, set_validshape, store
+from tegula.catalog.values import OPERATORS
+
+__all__ = sorted(name for name, value in list(globals().items()) if callable(value) and value in OPERATORS)

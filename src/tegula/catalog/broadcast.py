@@ -19,6 +19,10 @@ def meet(a: Axis, b: Axis, broadcast: bool = True) -> tuple[Axis, Expr]:
     """The axis that two operands share, and the condition under which they agree."""
     if a == b:
         return a, TRUE
+    if broadcast and (a.capacity is None) != (b.capacity is None):
+        for x, other in (a, b), (b, a):
+            if x.capacity is None and other.capacity != 1 and x.decide_unit():
+                return other, TRUE
     if broadcast and a.is_unit and b.is_unit:
         return Axis(scalar.minimum(a.size, b.size), a.capacity or b.capacity), TRUE
     for x, other in (a, b), (b, a):
@@ -52,20 +56,25 @@ def _meet_sizes(a: Expr, b: Expr, broadcast: bool) -> tuple[Expr, Expr]:
 
 def joint_axes(groups: Sequence[Sequence[Axis]], what: str = "the operands' shapes") -> tuple[Axis, ...]:
     """Broadcasts shapes, from their last axes on, and checks that they agree."""
-    axes: tuple[Axis, ...] = ()
+    axes: list[Axis] = []
     agree = TRUE
-    for group in groups:
-        long, short = (tuple(group), axes) if len(group) > len(axes) else (axes, tuple(group))
-        lead = len(long) - len(short)
-        met = [meet(a, b) for a, b in zip(long[lead:], short)]
-        axes = long[:lead] + tuple(axis for axis, _ in met)
-        agree = functools.reduce(Expr.__and__, [condition for _, condition in met], agree)
+    for back in range(max(map(len, groups)), 0, -1):
+        # Tiles come first: a tensor must match a tile, and may not get round that by broadcasting with another tensor.
+        joint, *others = sorted((group[-back] for group in groups if len(group) >= back), key=_is_of_tensor)
+        for other in others:
+            joint, condition = meet(joint, other)
+            agree &= condition
+        axes.append(joint)
     shapes = [extents(group) for group in groups]
     ragged = any(axis.capacity is not None and axis.size.value is None for group in groups for axis in group)
     message = f"{what} do not agree: {' and '.join(map(braces, shapes))}"
     hint = _RAGGED if ragged else "sizes must be equal, or 1, counting from the last axis"
     current().check(agree, ShapeError, message, *(size for shape in shapes for size in shape), hint=hint)
-    return axes
+    return tuple(axes)
+
+
+def _is_of_tensor(axis: Axis) -> bool:
+    return axis.capacity is None
 
 
 def spread(x: Array, axes: Sequence[Axis]) -> Expr:
@@ -81,7 +90,9 @@ def _step(own: Axis, joint: Axis) -> Expr:
     if own.is_unit:
         return ZERO
     decide = current().assumptions.decide
-    if own.capacity is not None or joint.capacity is not None or decide(scalar.eq(own.size, joint.size)):
+    if joint.capacity is not None:
+        return ZERO if own.decide_unit() else ONE
+    if own.capacity is not None or decide(scalar.eq(own.size, joint.size)):
         return ONE
     one = decide(scalar.eq(own.size, 1))
     return scalar.cast(scalar.ne(own.size, 1), i64) if one is None else const(not one)
@@ -125,8 +136,10 @@ def joint_dtype(operands: Sequence[Value]) -> DType:
 
 def number_as(value: Value, dtype: DType) -> Expr:
     """A scalar in an array's dtype. It is an error if an integer does not fit."""
-    if type(value) is int and value.bit_length() >= 64:
-        if value.bit_length() < 1000 if dtype.is_float else dtype.low <= value <= dtype.high:
+    if type(value) is int and not i64.low <= value <= i64.high:
+        if dtype.is_float and value.bit_length() < 1000:
+            return number_as(float(value), dtype)
+        if dtype.is_integer and dtype.low <= value <= dtype.high:
             return const(value, dtype)
     expr = as_scalar(value, "the value")
     if not dtype.is_float:

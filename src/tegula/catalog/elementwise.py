@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from tegula.catalog.broadcast import aligned, joint_dtype, require
 from tegula.catalog.values import (
@@ -19,9 +18,9 @@ from tegula.catalog.values import (
 )
 from tegula.ir import scalar
 from tegula.ir.builder import current
-from tegula.ir.expr import ONE, Expr, const
+from tegula.ir.expr import Expr, const
 from tegula.ir.scalar import apply, eq, ne
-from tegula.types.dtypes import DType, bool_, f32, f64, i64
+from tegula.types.dtypes import bool_, f32, f64, i64
 from tegula.types.errors import CompileError, DivisionError, DomainError, DTypeError
 
 Formula = Callable[..., Expr]
@@ -146,6 +145,8 @@ def pow(x: Value, exponent: Value) -> Value:
 
     def formula(base: Expr, power: Expr) -> Expr:
         if base.dtype.is_float and power.value not in (1, 2, 3):
+            if not isinstance(x, Array) and not isinstance(exponent, Array):
+                require(~(eq(base, 0) & (power < 0)), DivisionError, "zero to a negative power")
             return apply("pow", base, power)
         if not base.dtype.is_float:
             require(power >= 0, DomainError, "an integer to a negative power", "make the base a float")
@@ -153,10 +154,11 @@ def pow(x: Value, exponent: Value) -> Value:
             return _power(base, max(int(power.value), 0))
         if base.shape or power.shape or base.buffers or power.buffers:
             raise DTypeError("an integer array's exponent must be a constant", "tg.cast the base to a float")
-        return current().loop(
-            63, lambda bit, out, square: (scalar.select(eq(power >> bit & 1, 1), out * square, out), square * square),
-            (ONE, base),
-        )[0]  # fmt: skip
+
+        def step(bit: Expr, out: Expr, square: Expr) -> tuple[Expr, Expr]:
+            return scalar.select(eq(power >> bit & 1, 1), out * square, out), square * square
+
+        return current().loop(63, step, (const(1, base.dtype), base))[0]
 
     return elementwise(formula, x, exponent, kinds="iuf")
 
@@ -181,7 +183,7 @@ def minimum(a: Value, b: Value) -> Value:
 
 
 @operator
-def clamp(x: Value, low: Value, high: Value) -> Value:
+def clamp(x: Value, low: Value = None, high: Value = None) -> Value:
     """`x`, held between two bounds. `None` leaves a side open."""
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
@@ -263,9 +265,9 @@ def shr(x: Value, count: Value) -> Value:
 
 
 @operator
-def cast(x: Value, dtype: Any) -> Array:
+def cast(x: Value, dtype: Value) -> Array:
     """Converts. To a float it rounds to nearest even, and fp8 saturates; to an integer it truncates and saturates."""
-    target: DType = as_dtype(dtype)
+    target = as_dtype(dtype)
     if isinstance(x, Array):
         return result(scalar.cast(x.expr, target), target, x.axes, x.is_tile)
     return result(scalar.cast(as_scalar(x), target), target, (), current().task is not None)

@@ -114,9 +114,9 @@ def region(x: Array, key: Value) -> Array:
             axis, start, step = _sliced(x.axes[len(indices)], part)
             indices.append(start + AXES[len(axes)] * step)
             axes.append(axis)
-        elif isinstance(part, Array) and part.rank:
+        elif isinstance(part, bool | list) or (isinstance(part, Array) and part.rank):
             hint = "use tg.gather to read by an array of indices, or tg.where for a mask"
-            raise CompileError("an array can be a subscript only alone, to read rows: x[rows]", hint)
+            raise CompileError(f"{describe(part)} cannot be this subscript: only x[rows] takes an array, to read", hint)
         else:
             indices.append(checked_index(part, x.extents[len(indices)], len(indices), wraps=True))
     return x.viewed(axes, indices)
@@ -133,9 +133,9 @@ def subscript(x: Array, key: Value) -> Value:
 
 def converted(value: Value, dtype: DType, action: str) -> Value:
     """Checks that `value` may become `dtype` without a cast."""
-    if isinstance(value, Array) and value.dtype is not dtype:
-        if (value.dtype.is_float and not dtype.is_float) or dtype is bool_:
-            raise DTypeError(f"cannot {action} {value.dtype} values as {dtype}", f"use tg.cast(value, tg.{dtype})")
+    own = value.dtype if isinstance(value, Array) else dtype
+    if own is not dtype and (dtype is bool_ or (own.is_float and not dtype.is_float)):
+        raise DTypeError(f"cannot {action} {own} values as {dtype}", f"use tg.cast(value, tg.{dtype})")
     return value
 
 

@@ -21,7 +21,7 @@ from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
 from tegula.ir.expr import AXES, ZERO, Expr, const
 from tegula.types.dtypes import bool_
-from tegula.types.errors import DTypeError, ShapeError
+from tegula.types.errors import CompileError, DTypeError, ShapeError
 
 
 def _matrix(value: Value, transposed: Value, side: int) -> Array:
@@ -34,6 +34,12 @@ def _matrix(value: Value, transposed: Value, side: int) -> Array:
     if x.rank == 1:
         return x.viewed([x.axes[0], unit(x.is_tile)] if side else [unit(x.is_tile), x.axes[0]], [AXES[1 - side]])
     return transpose(x) if constant_flag(transposed, "a_trans or b_trans") else x
+
+
+def _check_precision(precision: Value) -> None:
+    if precision not in (None, "f32", "tf32"):
+        shown = repr(precision) if isinstance(precision, str) else describe(precision)
+        raise CompileError(f"precision cannot be {shown}", 'use "tf32", or leave it out for true f32')
 
 
 def _product(start: Array | None, left: Value, right: Value, a_trans: Value, b_trans: Value) -> Array:
@@ -54,33 +60,41 @@ def _product(start: Array | None, left: Value, right: Value, a_trans: Value, b_t
     if start is not None:
         if start.dtype is not dtype or start.rank > len(kept):
             message = f"the accumulator must be {dtype} with at most {len(kept)} axes, but it is {describe(start)}"
-            raise (ShapeError if start.dtype is dtype else DTypeError)(
-                message, f"make it with tg.full(..., tg.{dtype})"
-            )
+            error = ShapeError if start.dtype is dtype else DTypeError
+            raise error(message, f"make it with tg.full(..., tg.{dtype})")
         joint = joint_axes([start.axes, [axes[k] for k in kept]], "the shapes of the accumulator and the product")
         for k, axis in zip(kept, joint):
             axes[k] = axis
+        for x in a, b:  # a tensor that the other operand broadcast must still match a tile
+            joint_axes([x.axes[:-2], axes[:-2]], "the leading axes")
         initial = arrays.view(spread(start, joint), tuple(axis.extent for axis in axes), [AXES[k] for k in kept])
     *batch, rows, columns = axes
     product = arrays.dot(spread(a, [*batch, rows, inner]), spread(b, [*batch, inner, columns]), initial)
-    made = result(product, dtype, axes, a.is_tile or b.is_tile)
+    made = result(product, dtype, axes, a.is_tile or b.is_tile or (start is not None and start.is_tile))
     return made.viewed(
         [made.axes[k] for k in kept], [AXES[kept.index(k)] if k in kept else ZERO for k in range(len(axes))]
     )
 
 
 @operator
-def matmul(a: Value, b: Value, a_trans: Value = False, b_trans: Value = False, out_dtype: Value = None) -> Array:
+def matmul(
+    a: Value, b: Value, a_trans: Value = False, b_trans: Value = False, out_dtype: Value = None, precision: Value = None
+) -> Array:
     """`a @ b`, as its accumulator (f32, f64 or an integer of at least 32 bits) unless `out_dtype` is given.
 
     The operands share one dtype, and leading axes broadcast. Subnormal values may be flushed to zero.
+    `precision="tf32"` permits a target to round f32 operands to 10 bits of mantissa.
     """
+    _check_precision(precision)
     made = _product(None, a, b, a_trans, b_trans)
     dtype = made.dtype if out_dtype is None else as_dtype(out_dtype)
     return made if dtype is made.dtype else result(scalar.cast(made.expr, dtype), dtype, made.axes, made.is_tile)
 
 
 @operator
-def matmul_acc(acc: Value, a: Value, b: Value, a_trans: Value = False, b_trans: Value = False) -> Array:
+def matmul_acc(
+    acc: Value, a: Value, b: Value, a_trans: Value = False, b_trans: Value = False, precision: Value = None
+) -> Array:
     """`acc + a @ b`."""
+    _check_precision(precision)
     return _product(array(acc, "the accumulator"), a, b, a_trans, b_trans)

@@ -26,6 +26,7 @@ from tegula.catalog.values import (
 from tegula.ir import arrays, polynomial, scalar
 from tegula.ir.builder import current
 from tegula.ir.expr import AXES, TRUE, ZERO, Expr, Shape, const
+from tegula.types import limits
 from tegula.types.errors import DTypeError, ShapeError
 
 _COPIED = "this reshape had to copy, so a write through it would be lost", "write to the tensor in its own shape"
@@ -71,8 +72,9 @@ def concat(parts: Value, axis: Value = -1) -> Array:
     shapes = [arrays.replaced(extents(axes), number, part.extents[number]) for part in parts]
     pieces = [scalar.cast(arrays.corner(part.expr, shape), stored) for part, shape in zip(parts, shapes)]
     joined = arrays.concat(pieces, number)
-    is_tile = all(part.is_tile for part in parts)
-    axes[number] = Axis(joined.shape[number], sum(part.axes[number].capacity for part in parts) if is_tile else None)
+    is_tile, size = all(part.is_tile for part in parts), joined.shape[number]
+    current().check(size <= limits.EXTENT, ShapeError, "the joined size {} is more than the limit of 2**48", size)
+    axes[number] = Axis(size, sum(part.axes[number].capacity for part in parts) if is_tile else None)
     return result(joined, dtype, axes, is_tile)
 
 
@@ -127,14 +129,14 @@ def _regrouped(x: Array, start: int, old: Shape, new: Shape, axes: list[Axis]) -
     long = [k for k, size in enumerate(old) if size.value != 1]
     indices = [*before, *(position if [k] == long[-1:] else ZERO for k in range(len(old))), *after]
     if len(long) > 1:
-        merged = _merged(x.expr, [start + k for k in long])
-        if merged is None:
-            copy = current().hold(x.expr)
-            current().read_only[copy] = _COPIED
-            merged = _merged(copy, [start + k for k in long])
-        assert merged is not None
-        x = Array(merged, x.dtype, x.axes, x.is_tile)
+        x = Array(_merged(x.expr, [start + k for k in long]) or _flat_copy(x.expr), x.dtype, x.axes, x.is_tile)
     return x.viewed(axes, indices)
+
+
+def _flat_copy(x: Expr) -> Expr:
+    copy = current().hold(x)
+    current().read_only[copy] = _COPIED
+    return arrays.view(arrays.flat(copy), x.shape, [arrays.linear(AXES, x.shape)])
 
 
 def _merged(x: Expr, numbers: list[int]) -> Expr | None:

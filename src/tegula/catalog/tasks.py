@@ -23,6 +23,8 @@ class TaskId:
 class Grid:
     """A task that is about to be given its body."""
 
+    NOUN = "task that has not started"
+
     counts: Shape
     deps: tuple[int, ...]
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import numpy as np
+
 from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
 from tegula.ir.expr import FALSE, ONE, TRUE, Expr, Shape, const
@@ -38,6 +40,10 @@ class Axis(NamedTuple):
     def is_unit(self) -> bool:
         """Whether it broadcasts, whatever the arguments are."""
         return self.capacity == 1 or (self.capacity is None and self.size.value == 1)
+
+    def decide_unit(self) -> bool:
+        """Whether it broadcasts, if need be by specialising on the arguments' sizes."""
+        return self.is_unit or (self.capacity is None and bool(current().assumptions.decide(scalar.eq(self.size, 1))))
 
 
 def stretching(capacity: int) -> Axis:
@@ -100,6 +106,9 @@ def result(expr: Expr, dtype: DType, axes: Sequence[Axis], is_tile: bool) -> Arr
     return tensor(held, dtype)
 
 
+OPERATORS: set[Callable[..., Value]] = set()
+
+
 def operator(function: Callable[P, R]) -> Callable[P, R]:
     """Makes a function an operator: the statement that gives its result records its name and array operands."""
 
@@ -112,6 +121,7 @@ def operator(function: Callable[P, R]) -> Callable[P, R]:
             last.composite = (call.__name__, tuple(arg.expr for arg in args if isinstance(arg, Array)))
         return made
 
+    OPERATORS.add(call)
     return call
 
 
@@ -120,10 +130,13 @@ def describe(value: Value) -> str:
     if isinstance(value, Array):
         return f"a {value.rank}-d {value.dtype} {'tile' if value.is_tile else 'tensor'}"
     if isinstance(value, Expr):
+        if value.value is not None:
+            return repr(value.value)
         return f"a run-time {'float' if value.dtype.is_float else 'bool' if value.dtype is bool_ else 'int'}"
     if value is None or isinstance(value, int | float | DType):
         return "a huge integer" if isinstance(value, int) and value.bit_length() > 200 else repr(value)
-    return f"a {'list' if isinstance(value, list) else type(value).__name__}"
+    noun = getattr(type(value), "NOUN", None) or type(value).__name__
+    return f"an {noun}" if noun[0].lower() in "aeiou" else f"a {noun}"
 
 
 def array(value: Value, role: str = "the operand") -> Array:
@@ -145,7 +158,7 @@ def plain(expr: Expr) -> Value:
 
 def as_scalar(value: Value, role: str = "the operand") -> Expr:
     """A number, or an array of one element, as a bool, i64 or f64 expression."""
-    if isinstance(value, Array) and all(axis.is_unit for axis in value.axes):
+    if isinstance(value, Array) and all(axis.decide_unit() for axis in value.axes):
         current().check(scalar.eq(scalar.product(value.extents), 1), ShapeError, f"{role} is an empty tile")
         element = arrays.view(value.expr, (), [const(0)] * value.rank)
         element = current().let(element) if element.buffers else element
@@ -157,7 +170,8 @@ def as_scalar(value: Value, role: str = "the operand") -> Expr:
     if isinstance(value, float | bool):
         return const(value, f64 if isinstance(value, float) else bool_)
     if not isinstance(value, int):
-        raise DTypeError(f"{role} must be a scalar, not {describe(value)}")
+        hint = "take one element with a subscript, or reduce it" if isinstance(value, Array) else None
+        raise DTypeError(f"{role} must be a scalar, not {describe(value)}", hint)
     if not i64.low <= value <= i64.high:
         raise DTypeError(f"{describe(value)} does not fit a scalar, which is an i64", "write it as a float")
     return const(value)
@@ -181,11 +195,13 @@ def constant_integer(value: Value, role: str) -> int:
 def constant_flag(value: Value, role: str) -> bool:
     if isinstance(value, Expr | Array):
         raise NotConstantError(f"{role} must be known at compile time", "pass it as a tg.Const[bool] parameter")
+    if not isinstance(value, int):
+        raise DTypeError(f"{role} must be True or False, not {describe(value)}", "pass the other arguments by name")
     return bool(value)
 
 
 def as_dtype(value: Value) -> DType:
-    if isinstance(value, Array) or is_scalar(value):
+    if not isinstance(value, DType | str | type | np.dtype):
         raise DTypeError(f"expected an element type such as tg.f32, not {describe(value)}")
     return DType(value)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,13 +11,13 @@ from typing import NamedTuple
 from tegula.ir import arrays
 from tegula.ir.expr import Buffer, Expr
 from tegula.ir.stmt import Function, If, Loop, Region, Stmt
-from tegula.types.errors import BorrowError, CompileError
+from tegula.types.errors import BorrowError, CompileError, Location
 
 
 class _Access(NamedTuple):
     time: float
     loops: tuple[float, ...]  # when each enclosing loop starts
-    stmt: Stmt | None
+    location: Location | None
 
 
 def check_aliases(function: Function, tiles: set[Expr], read_only: dict[Buffer, tuple[str, str]]) -> None:
@@ -25,41 +26,42 @@ def check_aliases(function: Function, tiles: set[Expr], read_only: dict[Buffer, 
     reads: dict[Expr, list[_Access]] = collections.defaultdict(list)
     born: dict[Expr, float] = dict.fromkeys(function.params, -1.0)
     origins: dict[Expr, set[Expr]] = collections.defaultdict(set)
-    clock = iter(range(1 << 62))
+    clock = itertools.count()
 
-    def visit(region: Region, loops: tuple[float, ...], owner: Stmt | None) -> None:
+    def visit(region: Region, loops: tuple[float, ...]) -> None:
         for stmt in region.body:
-            here = _Access(next(clock), loops, stmt)
+            here = _Access(next(clock), loops, stmt.location)
             for var in {var for expr in stmt.uses for var in expr.free}:
                 reads[var].append(here._replace(time=here.time - 0.5) if stmt.regions else here)
             for var in stmt.writes:
                 writes[var].append(here)
             born.update(dict.fromkeys(stmt.binds, here.time))
             for inner in stmt.regions:
-                visit(inner, (*loops, here.time) if isinstance(stmt, Loop) else loops, stmt)
+                visit(inner, (*loops, here.time) if isinstance(stmt, Loop) else loops)
             born.update(dict.fromkeys(stmt.defines, next(clock)))
             for target, source in _flows(stmt):
                 if isinstance(target, Buffer) and target not in tiles and source and arrays.is_memory(source):
                     origins[target] |= source.buffers
-        last = _Access(next(clock), loops, owner)
+        last = _Access(next(clock), loops, None)
         for var in {var for value in region.yields if value for var in value.free}:
             reads[var].append(last)
 
-    visit(function.body, (), None)
+    visit(function.body, ())
     for param in function.params:
         reads[param].append(_Access(math.inf, (), None))
     families = {var: _ancestors(var, origins) for var in list(origins)}
     for written, stores in writes.items():
         family = families.get(written, {written})
-        for origin in family & read_only.keys() - {written}:
-            raise BorrowError(*read_only[origin], stores[0].stmt and stores[0].stmt.location)
+        for origin, (message, hint) in read_only.items():
+            if origin in family and origin is not written:
+                raise BorrowError(message, hint, stores[0].location)
         relatives = (family | {var for var, kin in families.items() if kin & family}) - {written}
         for store in stores:
             for other in relatives:
                 if born[other] < store.time and any(_follows(read, store, born[other]) for read in reads[other]):
                     message = "this writes to a tensor that another name may refer to, depending on the path taken"
                     hint = "choose among tensors with an index, as in buffers[step % 2], or copy one first with + 0"
-                    raise CompileError(message, hint, store.stmt and store.stmt.location)
+                    raise CompileError(message, hint, store.location)
 
 
 def _follows(read: _Access, store: _Access, birth: float) -> bool:

@@ -6,6 +6,8 @@ import dataclasses
 import enum
 import functools
 import inspect
+import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from types import ModuleType, UnionType
 from typing import Any, Union, get_args, get_origin
@@ -13,7 +15,7 @@ from typing import Any, Union, get_args, get_origin
 import numpy as np
 
 from tegula.catalog.values import Array, Value, tensor
-from tegula.frontend.objects import Record
+from tegula.frontend.objects import Record, refilled
 from tegula.frontend.patterns import (
     Capture,
     ConstPattern,
@@ -34,6 +36,7 @@ from tegula.types.errors import ArgumentError, CompileError, DTypeError, ShapeEr
 Describe = Callable[[Any], TensorInfo | None]
 
 _SCALARS = {bool: bool_, int: i64, float: f64}
+_WIDENING = tuple(_SCALARS)  # each converts to those after it
 _LEAVES = 1 << 16
 _DEPTH = 16
 ROLLED = 3
@@ -54,13 +57,10 @@ def scalar_kind(value: Any) -> type | None:
 @functools.lru_cache(maxsize=256)
 def _field_annotations(cls: type) -> dict[str, Any]:
     try:
-        return {
-            name: hint for base in cls.__mro__ for name, hint in inspect.get_annotations(base, eval_str=True).items()
-        }
-    except NameError as error:
-        raise CompileError(
-            f"cannot read the annotations of {cls.__name__}: {error}", "define it at module level"
-        ) from None
+        return dict(ChainMap(*(inspect.get_annotations(base, eval_str=True) for base in cls.__mro__)))
+    except (NameError, AttributeError, SyntaxError, TypeError) as error:
+        message = f"cannot read the annotations of {cls.__name__}: {error}"
+        raise CompileError(message, "define the names that they use at module level") from None
 
 
 def reading(annotation: Any, value: Any) -> Declared:
@@ -114,27 +114,30 @@ class Arguments:
         wanted = reading(annotation, value)
         passing = passing if wanted.passing is Passing.READ or passing is None else wanted.passing
         constant = passing in (Passing.CONST, None)
+        number = wanted.base if wanted.base in _WIDENING else None
         if (info := self.describe(value)) is not None:
-            if wanted.base in _SCALARS:
-                raise DTypeError(f"{name} must be {wanted.base.__name__}, not a tensor", "pass a Python number")
+            if number:
+                raise DTypeError(f"{name} must be {number.__name__}, not a tensor", "pass a Python number")
             return self._tensor(name, info, wanted, passing)
         if wanted.base is Tensor:
             hint = "pass a NumPy array, or anything that speaks DLPack"
             raise DTypeError(f"{name} must be a tensor, not {type(value).__name__}", hint)
         kind = scalar_kind(value)
-        if wanted.base in _SCALARS and (kind is None or [*_SCALARS].index(kind) > [*_SCALARS].index(wanted.base)):
-            if value is not None:
-                raise DTypeError(f"{name} must be {wanted.base.__name__}, not {type(value).__name__}")
+        if number and value is not None and kind not in _WIDENING[: _WIDENING.index(number) + 1]:
+            message = f"{name} must be {number.__name__}, not {type(value).__name__}"
+            raise DTypeError(message, "convert it, or change the annotation")
         if kind is not None:
-            kind = wanted.base if wanted.base in _SCALARS else kind
+            kind = number or kind
             if constant:
+                if kind is float and isinstance(value, int) and abs(value) > sys.float_info.max:
+                    raise DTypeError(f"{name} is too large for a float")
                 return kind(value), ConstPattern(value)
             self.record.append(var := Var(name, _SCALARS[kind]))
-            return var, ScalarPattern(name, kind, wanted.base in _SCALARS, len(self.record) - 1)
+            return var, ScalarPattern(name, kind, number is not None, len(self.record) - 1)
         if isinstance(value, tuple | list):
             return self._sequence(name, value, wanted, passing, depth + 1)
         if _is_record(value):
-            hints = _field_annotations(type(value))
+            hints = _field_annotations(value.__class__)
             read = {
                 key: self.read(f"{name}.{key}", item, hints.get(key), passing, depth + 1)
                 for key, item in _fields(value).items()
@@ -152,7 +155,7 @@ class Arguments:
     ) -> tuple[Value, Pattern]:
         hints = item_annotations(wanted.base, len(items))
         if hasattr(items, "_fields"):
-            hints = list(map(_field_annotations(type(items)).get, items._fields))
+            hints = list(map(_field_annotations(items.__class__).get, items._fields))
         shares = self._twins is None and len(items) >= ROLLED and all(hint == hints[0] for hint in hints)
         shares = shares and len({self._outline(item, depth) for item in items}) == 1
         start, read = len(self.params), []
@@ -161,10 +164,7 @@ class Arguments:
             read.append(self.read(f"{name}[{position}]", item, hint, passing, depth))
         self._twins = None if shares else self._twins
         values = [value for value, _ in read]
-        held = (
-            items._make(values) if hasattr(items, "_fields") else values if isinstance(items, list) else tuple(values)
-        )
-        return held, SequencePattern(type(items), tuple(pattern for _, pattern in read))
+        return refilled(items, values), SequencePattern(type(items), tuple(pattern for _, pattern in read))
 
     def _outline(self, value: Any, depth: int) -> object:
         """Equal for values whose tensors have the same types, shapes and strides."""
@@ -182,7 +182,8 @@ class Arguments:
             raise ShapeError(f"{name} has {rank} axes, more than the limit of {limits.RANK}", "reshape it first")
         dims = wanted.shape if wanted.shape is not None else (None,) * rank
         if len(dims) != rank or any(isinstance(dim, int) and dim != size for dim, size in zip(dims, info.shape)):
-            raise ShapeError(f"{name} must have the shape {list(dims)}, not {list(info.shape)}")
+            message = f"{name} must have the shape {list(dims)}, not {list(info.shape)}"
+            raise ShapeError(message, "reshape it, or change the annotation")
         if self._twins is not None:
             twin = next(self._twins)
             shape, strides = twin.shape, twin.strides or ()
@@ -193,9 +194,8 @@ class Arguments:
             for axis, stride in examples:
                 self.builder.assumptions.observe(strides[axis], stride)
         buffer = Buffer(name, info.dtype, shape, address := Var(f"{name}.address"), strides)
-        pattern = self.patterns[buffer] = TensorPattern(
-            name, info.dtype, rank, passing is Passing.MUT, len(self.record)
-        )
+        pattern = TensorPattern(name, info.dtype, rank, passing is Passing.MUT, len(self.record))
+        self.patterns[buffer] = pattern
         self.record += [address, *shape, *strides]
         self.params.append(buffer)
         if not pattern.mutable:

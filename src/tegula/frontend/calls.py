@@ -6,12 +6,13 @@ import ast
 import dataclasses
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-from tegula.catalog.values import Value, describe
+from tegula.catalog.values import OPERATORS, Value, as_dtype, describe
 from tegula.frontend import python_builtins
 from tegula.frontend.arguments import Arguments
 from tegula.frontend.contracts import conform
@@ -27,7 +28,7 @@ from tegula.types.annotations import Passing, declared
 from tegula.types.dtypes import DType
 from tegula.types.errors import ArgumentError, CompileError
 
-_LIBRARIES = {"numpy", "torch", "jax", "scipy", "cupy", "tegula", *sys.stdlib_module_names}
+_LIBRARIES = {"numpy", "torch", "jax", "scipy", "cupy", "tegula"}
 
 
 class Evaluator(Statements):
@@ -43,7 +44,8 @@ class Evaluator(Statements):
                 return self.call(function.function, [function.receiver, *args], kwargs)
             return _checked(function.function, [function.receiver, *args], kwargs)
         if isinstance(function, MethodType):
-            return self.call(function.__func__, [function.__self__, *args], kwargs)
+            receiver = self.arguments.capture(function, "__self__", False, "self")
+            return self.call(function.__func__, [receiver, *args], kwargs)
         if isinstance(function, functools.partial):
             fixed = self.arguments.capture(function, "args", False, "args")
             named = {key: self.arguments.capture(function.keywords, key, True, key) for key in function.keywords}
@@ -57,20 +59,20 @@ class Evaluator(Statements):
             hint = "convert with tg.cast(x, dtype)" if isinstance(function, DType) else None
             raise CompileError(f"cannot call {describe(function)}", hint)
         module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", describe(function))
-        if module.startswith("tegula.catalog"):
+        if isinstance(function, FunctionType) and function in OPERATORS:
             return _checked(function, args, kwargs)
+        if function is DType:
+            return _checked(as_dtype, args, kwargs, name)
         if module in ("builtins", "math"):
             if (value := python_builtins.on_constants(function, args, kwargs)) is not NotImplemented:
                 return value
             if function in python_builtins.FUNCTIONS:
                 return _checked(python_builtins.FUNCTIONS[function], args, kwargs, name)
-        if isinstance(function, type) and (dataclasses.is_dataclass(function) or hasattr(function, "_fields")):
-            return _construct(function, args, kwargs)
-        installed = (
-            "site-packages" in getattr(sys.modules.get(module), "__file__", "") or module in sys.stdlib_module_names
-        )
-        if isinstance(function, FunctionType) and not (module.partition(".")[0] in _LIBRARIES and installed):
-            return self._helper(function, {}, args, kwargs)
+        if not _is_library(module):
+            if isinstance(function, type) and (dataclasses.is_dataclass(function) or hasattr(function, "_fields")):
+                return _construct(function, args, kwargs)
+            if isinstance(function, FunctionType):
+                return self._helper(function, {}, args, kwargs)
         hint = "use Tegula's operators, or compute it outside and pass the result in"
         raise CompileError(f"compiled code cannot call {name}", hint)
 
@@ -87,7 +89,8 @@ class Evaluator(Statements):
             values = capture(function, "__defaults__", False, name) or ()
             return dict(zip(reversed(positional), reversed(values)))[name]
 
-        names, sizes = _bind(source, args, kwargs, default), {}  # type: ignore[var-annotated]
+        sizes: dict[str, Expr] = {}
+        names = _bind(source, args, kwargs, default)
         names = {name: conform(value, annotations.get(name), name, sizes, False) for name, value in names.items()}
         return self.inline(function, source, names, annotations, sizes)
 
@@ -122,6 +125,15 @@ class Evaluator(Statements):
     def returning(self, value: Value) -> Value:
         annotation, sizes = self._contracts[-1]
         return conform(value, annotation, "the result", dict(sizes), True)
+
+
+def _is_library(module: str) -> bool:
+    """Whether a module's functions are not written for Tegula. A user's file may have a standard module's name."""
+    package = module.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _LIBRARIES
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file is None or file.startswith(os.path.dirname(os.__file__))
 
 
 @functools.lru_cache(maxsize=256)

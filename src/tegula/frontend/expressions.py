@@ -4,36 +4,28 @@ from __future__ import annotations
 
 import ast
 import builtins
+import functools
 import inspect
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
 from tegula.catalog import indexing, shapes
-from tegula.catalog.values import Array, Value, describe, plain
+from tegula.catalog.tasks import Grid
+from tegula.catalog.values import Array, Value, constant_integer, describe, plain
 from tegula.frontend import python_builtins
 from tegula.frontend.arguments import Arguments
 from tegula.frontend.flow import Flow, usable
-from tegula.frontend.objects import Closure, Frame, Iteration, LocalList, Method, Record
+from tegula.frontend.objects import Closure, Frame, Iteration, LocalList, Method, Record, Text, parts, weight
 from tegula.frontend.operators import arithmetic, compare, is_constant, negation, truth
-from tegula.frontend.sequences import check_length, item_at, unrolled
-from tegula.ir.builder import Builder, current
+from tegula.frontend.sequences import append, check_length, extend, item_at, unrolled
+from tegula.ir.builder import Builder
 from tegula.ir.expr import Expr
 from tegula.types import limits
 from tegula.types.dtypes import DType
-from tegula.types.errors import BoundsError, CompileError, Error, NotConstantError
+from tegula.types.errors import BoundsError, CompileError, Error, InternalError, NotConstantError
 
 _STABLE_MODULES = "tegula", "math", "numpy", "ml_dtypes", "torch"  # whose attributes need not be watched
-
-
-def _changed(items: Value) -> LocalList:
-    if not isinstance(items, LocalList):
-        raise CompileError("only a list that this function made can be changed", "copy it with list(...)")
-    if items.region is not current().regions[-1]:
-        message = "a list cannot change inside a run-time branch, loop or block that it was made outside"
-        raise NotConstantError(message, "write the values into a tensor")
-    check_length(len(items))
-    return items
 
 
 _ARRAY_ATTRIBUTES: dict[str, Callable[[Array], Value]] = {
@@ -44,14 +36,15 @@ _ARRAY_ATTRIBUTES: dict[str, Callable[[Array], Value]] = {
     "mT": shapes.transpose,
     "reshape": lambda x: Method(_reshape, x),
 }
-_LIST_METHODS: dict[str, Callable[..., None]] = {
-    "append": lambda items, item: _changed(items).append(item),
-    "extend": lambda items, more: _changed(items).extend(unrolled(more, "the new items")),
-}
+_LIST_METHODS = {"append": append, "extend": extend}
 
 
 def _reshape(x: Array, *shape: Value) -> Array:
     return shapes.reshape(x, shape[0] if len(shape) == 1 else shape)
+
+
+def _bit_length(number: Value) -> int:
+    return constant_integer(number, "the number whose bit_length this is").bit_length()
 
 
 class Expressions(Flow):
@@ -60,7 +53,6 @@ class Expressions(Flow):
     def __init__(self, builder: Builder, arguments: Arguments) -> None:
         super().__init__(builder)
         self.arguments = arguments
-        self._steps = 0
 
     def call(self, function: Value, args: list[Value], kwargs: dict[str, Value]) -> Value:
         raise NotImplementedError
@@ -73,14 +65,21 @@ class Expressions(Flow):
         outer, frame = self.builder.location, self.frame
         self.builder.location = frame.source.locate(node, frame.caller)
         try:
-            self._steps += 1
-            if self._steps > limits.STEPS:
-                hint = "unroll less: loop over a range, without indexing tuples by the loop's variable"
+            value = getattr(self, type(node).__name__, self._unsupported)(node)
+            is_built = isinstance(value, tuple | list | Record) and not isinstance(node, ast.Name | ast.Attribute)
+            self.steps += 1 + (weight(value, limits.STEPS) if is_built else 0)
+            if self.steps + 10 * self.builder.emitted > limits.STEPS:
+                hint = "unroll and nest less: loop over a range, without indexing tuples by the loop's variable"
                 raise CompileError(f"the function takes more than {limits.STEPS} steps to compile", hint)
-            return getattr(self, type(node).__name__, self._unsupported)(node)
+            return value
         except Error as error:
             error.location = error.location or self.builder.location
             raise
+        except RecursionError:
+            raise
+        except Exception as error:
+            message = f"the compiler failed on this: {type(error).__name__}: {error}"
+            raise InternalError(message, "please report it, with this function", self.builder.location) from error
         finally:
             self.builder.location = outer
 
@@ -124,6 +123,8 @@ class Expressions(Flow):
             function = {"astype": "cast", "to": "cast", "max": "amax", "min": "amin"}.get(name, name)
             hint = f"operators are functions, as in tg.{function}(x); the attributes are {', '.join(_ARRAY_ATTRIBUTES)}"
             raise CompileError(f"{describe(owner)} has no attribute {name}", hint)
+        if isinstance(owner, int | Expr) and name == "bit_length":
+            return Method(_bit_length, owner)
         if isinstance(owner, Record) and name in owner.fields:
             return usable(owner.fields[name], name)
         if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
@@ -138,7 +139,9 @@ class Expressions(Flow):
             if hasattr(cls, name):
                 value = self.arguments.capture(cls, name, False, name)
                 return Method(value, owner) if isinstance(member, FunctionType) else value
-        elif not isinstance(owner, Expr | list | Iteration | Closure | Method) and hasattr(owner, name):
+        elif not isinstance(owner, Expr | list | Iteration | Closure | Method | Text | Grid | slice) and hasattr(
+            owner, name
+        ):
             stable = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] in _STABLE_MODULES
             if stable or isinstance(owner, int | float | str | DType):
                 return getattr(owner, name)
@@ -157,16 +160,11 @@ class Expressions(Flow):
         if isinstance(owner, dict):
             if not is_constant(key):
                 raise NotConstantError("the key of a dict must be known at compile time")
-            if isinstance(key, list | slice) or key not in owner:
+            if any(isinstance(part, list | slice) for part in [key, *(parts(key) or ())]) or key not in owner:
                 raise BoundsError(f"the dict has no key {key!r}")
             return self.arguments.capture(owner, key, True, ast.unparse(node))
-        raise CompileError(f"{describe(owner)} cannot take a subscript")
-
-    def change_item(self, items: Value, key: Value, value: Value) -> None:
-        if not isinstance(key, int):
-            raise NotConstantError("the index of a list that changes must be known at compile time")
-        item_at(items, key)
-        _changed(items)[key] = value
+        hint = "make a tuple of it first" if isinstance(owner, Iteration) else None
+        raise CompileError(f"{describe(owner)} cannot take a subscript", hint)
 
     def Slice(self, node: ast.Slice) -> Value:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
@@ -174,8 +172,10 @@ class Expressions(Flow):
     def items(self, nodes: list[ast.expr]) -> list[Value]:
         values: list[Value] = []
         for node in nodes:
-            starred = isinstance(node, ast.Starred)
-            values += unrolled(self.visit(node.value), "what * unpacks") if starred else [self.visit(node)]  # type: ignore[attr-defined]
+            if isinstance(node, ast.Starred):
+                values += unrolled(self.visit(node.value), "what * unpacks")
+            else:
+                values.append(self.visit(node))
         check_length(len(values))
         return values
 
@@ -228,7 +228,7 @@ class Expressions(Flow):
     def BoolOp(self, node: ast.BoolOp) -> Value:
         value = self.visit(node.values[0])
         for operand in node.values[1:]:
-            value = self._short_circuit(value, lambda at=operand: self.visit(at), isinstance(node.op, ast.And))  # type: ignore[misc]
+            value = self._short_circuit(value, functools.partial(self.visit, operand), isinstance(node.op, ast.And))
         return value
 
     def Compare(self, node: ast.Compare) -> Value:

@@ -5,8 +5,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tegula.catalog import elementwise
 from tegula.catalog.tasks import Grid, TaskId
@@ -14,13 +16,15 @@ from tegula.catalog.values import Array, Value, as_integer, as_scalar, plain
 from tegula.frontend.merging import UNSET, Merge, renamed
 from tegula.frontend.objects import Frame, Iteration, Unusable, leaves
 from tegula.frontend.operators import negation
+from tegula.frontend.sequences import check_length
 from tegula.ir.builder import Builder
 from tegula.ir.expr import Buffer, Expr, Var, index_var
 from tegula.ir.stmt import If, Loop, Region, Task, defined
 from tegula.types import limits
+from tegula.types.dtypes import i64
 from tegula.types.errors import CompileError, NotConstantError
 
-CONTINUE, BREAK, RETURN, VALUE = "$continue", "$break", "$return", "$value"
+CONTINUE, BREAK, RETURN, VALUE, FINISHED = "$continue", "$break", "$return", "$value", "$finished"
 STAYING = {CONTINUE: False, BREAK: False, RETURN: False}
 
 Names = dict[str, Value]
@@ -41,6 +45,7 @@ class Flow:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.carried_tiles: set[Expr] = set()
+        self.steps = 0
         self._tokens = itertools.count()
 
     def _run(self, names: Names, body: Callable[[], object]) -> tuple[Region, Names]:
@@ -78,7 +83,8 @@ class Flow:
                     names.pop(name, None)
             a, b = (self._on_path(names, name) for _, names in paths)
             if a is not UNSET or b is not UNSET:
-                merged[name] = a if a is b is before.get(name, UNSET) else merge.widen(a, b)
+                old = before.get(name, UNSET)
+                merged[name] = old if all(new is old or new is UNSET for new in (a, b)) else merge.widen(a, b)
         self.builder.location = location
         for region, names in paths:
             with self.builder.region(region):
@@ -129,21 +135,76 @@ class Flow:
 
     def loop(self, items: Iteration, body: Body) -> None:
         """Rolls the loop if it can. It is unrolled if its body needs the item at compile time."""
-        constant = isinstance(items.length, int) and items.length <= limits.UNROLLED
-        if not constant or (items.rolls and items.length > 1):
+        if not isinstance(items.length, int) or (items.rolls and items.length > 1):
             doomed = len(self.builder.doomed)
             try:
-                if self._roll(items, body, constant):
+                if self._roll(items, body):
                     return
-            except NotConstantError:
-                if not constant:
+            except NotConstantError as error:
+                if not isinstance(items.length, int):
+                    raise
+                if items.length > limits.UNROLLED:
+                    error.message += f", and a loop of more than {limits.UNROLLED} iterations is not unrolled"
                     raise
             del self.builder.doomed[doomed:]
+        check_length(items.length)
         for index in range(items.length):
-            self.unless_leaving(lambda index=index: body(items.item(index)))  # type: ignore[misc]
-            self.frame.names[CONTINUE] = False
+            with self._iteration():
+                self.unless_leaving(functools.partial(lambda at: body(items.item(at)), index))
+            if self._has_left():
+                break
 
-    def _roll(self, items: Iteration, body: Body, constant: bool) -> bool:
+    def repeat(self, test: Callable[[], Value], body: Callable[[], None]) -> Value:
+        """`while test(): body()`. Returns whether the test ended it.
+
+        It is unrolled if it works on constants alone, or if the body needs what it changes at compile time.
+        """
+        frame, builder = self.frame, self.builder
+        outer, start, doomed = frame.names.get(FINISHED, False), self.steps, len(builder.doomed)
+        frame.names[FINISHED] = False
+
+        def finish() -> None:
+            frame.names.update({BREAK: True, FINISHED: True})
+
+        def unroll(may_go_on: Callable[[], bool]) -> None:
+            for _ in range(limits.UNROLLED + 1):
+                if not (self.is_staying() and may_go_on()) or isinstance(holds := test(), Expr):
+                    return
+                with self._iteration():
+                    body() if holds else finish()
+
+        def fold() -> None:
+            with contextlib.suppress(NotConstantError):
+                unroll(lambda: not builder.regions[-1].body and self.steps - start <= limits.FOLDED)
+
+        region, after = self._run(frame.names, fold)
+        del builder.doomed[doomed:]
+        if not region.body and (after[BREAK] is True or after[RETURN] is True):
+            frame.names = after
+        else:
+            try:
+                self._roll(Iteration(i64.high, lambda _: None, True), lambda _: self.branch(test(), body, finish))
+            except NotConstantError:
+                del builder.doomed[doomed:]
+                unroll(lambda: True)
+                if not self._has_left():
+                    raise
+        finished, frame.names[FINISHED] = frame.names[FINISHED], outer
+        return finished
+
+    def _has_left(self) -> bool:
+        return self.frame.names[BREAK] is True or self.frame.names[RETURN] is True
+
+    @contextlib.contextmanager
+    def _iteration(self) -> Iterator[None]:
+        """One pass through an unrolled loop."""
+        known = set(self.frame.names)
+        yield
+        names = self.frame.names
+        names.update(dict.fromkeys(self.frame.partial & names.keys() - known, _ONE_PATH))
+        names[CONTINUE] = False
+
+    def _roll(self, items: Iteration, body: Body) -> bool:
         """Evaluates the body until the names at its head can stand for those at its end."""
         builder, frame = self.builder, self.frame
         location, before, doomed = builder.location, frame.names, len(builder.doomed)
@@ -151,6 +212,7 @@ class Flow:
         index, merge, head = index_var("i", count), Merge(is_loop=True), dict(before)
         while True:
             del builder.doomed[doomed:]
+            start = self.steps
             region, after = self._run(head | STAYING, lambda: body(items.item(plain(index))))
             after[CONTINUE] = False
             merge.local = defined(region.body) | {index}
@@ -159,7 +221,11 @@ class Flow:
             head |= widened
             if widened.keys() <= {BREAK, RETURN}:  # which the body does not read
                 break
-        if constant and not region.body:
+        if (
+            not region.body
+            and isinstance(items.length, int)
+            and items.length <= min(limits.UNROLLED, limits.FOLDED // (self.steps - start + 1))
+        ):
             return False  # only scalars change, and unrolled they may stay constants
         for name in after.keys() - head.keys():
             certain = name == VALUE or (count.lo > 0 and name not in frame.partial)
@@ -170,10 +236,11 @@ class Flow:
         with builder.region(region):
             stop = as_scalar(elementwise.or_(after[BREAK], after[RETURN]))
             region.yields = (*self._flows(merge, head, after).values(), stop)
-        results: dict[Expr, Expr] = {var: _twin(var) for var in inits}
-        self.carried_tiles |= {results[var] for var in inits if var in self.carried_tiles}
-        builder.emit(Loop(index, count, region, tuple(inits), tuple(inits.values()), tuple(results.values())))  # type: ignore[arg-type]
-        frame.names = {name: renamed(value, results) for name, value in head.items()}
+        results = tuple(map(_twin, inits))
+        outside: dict[Expr, Expr] = dict(zip(inits, results))
+        self.carried_tiles |= {outside[var] for var in inits if var in self.carried_tiles}
+        builder.emit(Loop(index, count, region, tuple(inits), tuple(inits.values()), results))
+        frame.names = {name: renamed(value, outside) for name, value in head.items()}
         return True
 
     def task(self, grid: Grid, body: Body) -> TaskId:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from tegula.catalog.broadcast import number_as
 from tegula.catalog.values import Array, Axis, Value, as_scalar, describe, extents, is_scalar, stretching, tensor
-from tegula.frontend.objects import Unusable, layout, parts, refilled
+from tegula.frontend.objects import Unusable, is_opaque, layout, leaves, parts, refilled
 from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
 from tegula.ir.expr import TRUE, Buffer, Expr, Var, const
@@ -36,7 +36,10 @@ class Merge:
 
     def widen(self, a: Value, b: Value) -> Value:
         """A value that can stand for both. It is `a` itself if that already can."""
-        a, b = (b if a is UNSET else a), (a if b is UNSET else b)
+        if a is UNSET or b is UNSET:
+            a = b = b if a is UNSET else a
+            for leaf in filter(is_opaque, leaves(a)):
+                return Unusable(f"holds {describe(leaf)} from inside a run-time branch or loop", "make it beforehand")
         if isinstance(a, Unusable) or isinstance(b, Unusable):
             return a if isinstance(a, Unusable) else b
         if isinstance(a, Array) or isinstance(b, Array):
@@ -72,6 +75,8 @@ class Merge:
         if not like.dtype.is_float and any(is_scalar(x) and as_scalar(x).dtype.is_float for x in (a, b)):
             return _differs(a, b)
         x, y = (value if isinstance(value, Array) else _blank(like) for value in (a, b))
+        if x.is_tile != y.is_tile and x.rank:
+            x, y = _as_tile(x), _as_tile(y)
         if (x.is_tile and x.rank, x.dtype, x.rank) != (y.is_tile and y.rank, y.dtype, y.rank):
             return _differs(a, b)
         axes: list[Axis] = []
@@ -83,9 +88,9 @@ class Merge:
             axes.append(joined[0])
             room.append(joined[1])
         stored = x.expr.dtype if x.expr.dtype is y.expr.dtype else x.dtype.computed
-        if x is a and _root(x) in self.own and x.axes == tuple(axes) and x.expr.dtype is stored:
-            if x.expr is arrays.corner(_root(x), x.extents):
-                return a
+        is_carried = x is a and _root(x) in self.own and x.expr is arrays.corner(_root(x), x.extents)
+        if is_carried and x.axes == tuple(axes) and x.expr.dtype is stored:
+            return a
         buffer = self._new(Buffer("c", stored, tuple(room)))
         return Array(arrays.corner(buffer, extents(axes)), x.dtype, tuple(axes), x.is_tile)
 
@@ -108,8 +113,8 @@ class Merge:
                 return Axis(a), a
             if not self.is_loop:
                 return Axis(self._new(Var("n", lo=0, hi=max(a.hi, b.hi)))), scalar.maximum(a, b)
-        hint = "create the tensor beforehand, and write into it"
-        return Unusable("is a tensor whose shape depends on the path taken", hint)
+        hint = "write into it with += or x[...] = value, or keep its shape with x = tg.reshape(value, x.shape)"
+        return Unusable("is a tensor whose shape may depend on the path taken", hint)
 
     def flows(self, merged: Value, value: Value) -> dict[Var, Expr | None]:
         """What each variable in `merged` receives from a path on which the name holds `value`."""
@@ -139,6 +144,13 @@ def renamed(value: Value, mapping: dict[Expr, Expr]) -> Value:
 
 def _root(x: Array) -> Expr:
     return arrays.unview(x.expr)[0]
+
+
+def _as_tile(x: Array) -> Array:
+    """A tensor of constant shape, as `full` makes outside a block, can be merged with a tile."""
+    if x.is_tile or any(axis.size.value is None for axis in x.axes):
+        return x
+    return Array(x.expr, x.dtype, tuple(Axis(axis.size, axis.size.value) for axis in x.axes), True)
 
 
 def _blank(like: Array) -> Array:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
+from tegula.catalog.tasks import Grid
 from tegula.catalog.values import Value
 from tegula.frontend.source import Source
 from tegula.ir.builder import current
@@ -17,6 +18,8 @@ from tegula.types.errors import Location
 class LocalList(list[Value]):
     """A list that the program made. It can change only in the region that made it, since that happens just once."""
 
+    NOUN = "list"
+
     def __init__(self, items: Iterable[Value] = ()) -> None:
         super().__init__(items)
         self.region = current().regions[-1]
@@ -25,6 +28,8 @@ class LocalList(list[Value]):
 @dataclass(frozen=True, eq=False)
 class Record:
     """An instance of a dataclass."""
+
+    NOUN = "dataclass"
 
     type: type
     fields: dict[str, Value]
@@ -42,6 +47,8 @@ class Unusable:
 class Iteration:
     """A range, or anything else that a loop can run over. Unless it `rolls`, the loop is unrolled."""
 
+    NOUN = "range or iterator"
+
     length: Value
     item: Callable[[Value], Value]
     rolls: bool
@@ -50,6 +57,8 @@ class Iteration:
 @dataclass(frozen=True, eq=False)
 class Text:
     """A string with run-time values in it, as a format string."""
+
+    NOUN = "string with run-time values"
 
     template: str
     values: tuple[Expr, ...] = ()
@@ -73,6 +82,8 @@ class Frame:
 class Closure:
     """A function or lambda that was defined in compiled code."""
 
+    NOUN = "nested function"
+
     source: Source
     frame: Frame
     defaults: dict[str, Value]
@@ -81,6 +92,8 @@ class Closure:
 @dataclass(frozen=True, eq=False)
 class Method:
     """A function, and its first argument."""
+
+    NOUN = "method"
 
     function: Any
     receiver: Value
@@ -95,9 +108,8 @@ def parts(value: Value) -> list[Value] | None:
 
 def layout(value: Value) -> object:
     """Equal for containers that hold their parts in the same way."""
-    return (value.type if isinstance(value, Record) else list if isinstance(value, list) else type(value)), len(
-        parts(value) or ()
-    )
+    kind = value.type if isinstance(value, Record) else list if isinstance(value, list) else type(value)
+    return kind, len(parts(value) or ())
 
 
 def refilled(container: Value, items: Iterable[Value]) -> Value:
@@ -112,3 +124,20 @@ def refilled(container: Value, items: Iterable[Value]) -> Value:
 def leaves(value: Value) -> list[Value]:
     held = parts(value)
     return [value] if held is None else [leaf for part in held for leaf in leaves(part)]
+
+
+def weight(value: Value, most: int) -> int:
+    """How many parts a container has at any depth, counted no further than `most`."""
+    count, waiting = 0, [value]
+    while waiting and count <= most:
+        held = parts(waiting.pop()) or ()
+        count += len(held)
+        waiting += held
+    return count
+
+
+def is_opaque(value: Value) -> bool:
+    """Whether a value may hold run-time values that `parts` does not show, so that it cannot leave its region."""
+    if isinstance(value, slice):
+        return not all(bound is None or isinstance(bound, int) for bound in (value.start, value.stop, value.step))
+    return isinstance(value, Closure | Grid | Iteration | Method | Text)

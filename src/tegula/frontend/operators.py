@@ -9,7 +9,7 @@ from typing import Any
 
 from tegula.catalog import elementwise, products
 from tegula.catalog.values import Array, Value, as_scalar, constant_integer, describe, is_scalar, plain
-from tegula.frontend.objects import Iteration, LocalList, Text, leaves
+from tegula.frontend.objects import Iteration, LocalList, Record, is_opaque, layout, leaves, parts
 from tegula.frontend.sequences import check_length, unrolled
 from tegula.ir import scalar
 from tegula.ir.expr import Expr
@@ -36,13 +36,13 @@ _ARITHMETIC: dict[type, _Pair] = {
     ast.UAdd: (operator.pos, lambda x: elementwise.mul(x, 1)),
     ast.Invert: (operator.invert, elementwise.not_),
 }
-_ORDER = [ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE]
+_ORDER: list[type] = [ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE]
 _COMPARE = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
 _MOST_BITS = 4096
 
 
 def is_constant(value: Value) -> bool:
-    return not any(isinstance(leaf, Expr | Array | Text) for leaf in leaves(value))
+    return not any(isinstance(leaf, Expr | Array) or is_opaque(leaf) for leaf in leaves(value))
 
 
 def arithmetic(op: type, *operands: Value) -> Value:
@@ -68,22 +68,26 @@ def _joined(like: Value, items: list[Value]) -> Value:
 def _on_numbers(
     op: type, python: Callable[..., Any], catalogue: Callable[..., Any], operands: tuple[Any, ...]
 ) -> Value:
-    grows = op is ast.LShift or (op is ast.Pow and abs(operands[0]) > 1)
-    if not (grows and all(isinstance(x, int) for x in operands) and operands[1] > _MOST_BITS):
-        try:
-            value = python(*operands)
-        except (ArithmeticError, ValueError, TypeError):
-            return catalogue(*operands)  # whose error is raised only if this line runs
-        if isinstance(value, complex):
-            return catalogue(*operands)
-        if not isinstance(value, int) or value.bit_length() <= _MOST_BITS:
-            return value
-    raise DTypeError("this integer is far too large", "integers have 64 bits")
+    if op in (ast.LShift, ast.Pow) and all(isinstance(x, int) for x in operands):
+        check_bits(operands[1] * (1 if op is ast.LShift else max(operands[0].bit_length() - 1, 0)))
+    try:
+        value = python(*operands)
+    except (ArithmeticError, ValueError, TypeError):
+        return catalogue(*operands)  # whose error is raised only if this line runs
+    if isinstance(value, int):
+        check_bits(value.bit_length())
+    return catalogue(*operands) if isinstance(value, complex) else value
+
+
+def check_bits(bits: int) -> None:
+    """Constants are Python's integers, which could otherwise grow until memory ends."""
+    if bits > _MOST_BITS:
+        raise DTypeError("this integer is far too large", "integers have 64 bits")
 
 
 def truth(value: Value) -> Value:
     """`bool(value)`, as a Python bool or a run-time one."""
-    if isinstance(value, Array) and not all(axis.is_unit for axis in value.axes):
+    if isinstance(value, Array) and not all(axis.decide_unit() for axis in value.axes):
         hint = "use tg.where to choose by element, & and | to combine masks, or tg.amax(mask) for any"
         raise DTypeError(f"{describe(value)} is neither true nor false", hint)
     if isinstance(value, Iteration):
@@ -111,8 +115,11 @@ def compare(op: type, a: Value, b: Value) -> Value:
         return _fold(elementwise.or_, False, [compare(ast.Eq, a, item) for item in unrolled(b, "what `in` searches")])
     equality = op in (ast.Eq, ast.NotEq)
     if equality and isinstance(a, tuple | list) and isinstance(b, tuple | list):
-        same = len(a) == len(b) and _fold(elementwise.and_, True, [compare(ast.Eq, *pair) for pair in zip(a, b)])
+        same = isinstance(a, list) == isinstance(b, list) and len(a) == len(b)
+        same = same and _fold(elementwise.and_, True, [compare(ast.Eq, *pair) for pair in zip(a, b)])
         return same if op is ast.Eq else negation(same)
+    if equality and any(isinstance(x, Record) for x in (a, b)) and layout(a) == layout(b):
+        return compare(op, parts(a), parts(b))
     if is_constant(a) and is_constant(b):
         try:
             return bool(_COMPARE[_ORDER.index(op)](a, b))

@@ -25,7 +25,7 @@ class Program:
         remember(function)
         try:
             self.annotations = inspect.get_annotations(function, locals=dict(scope), eval_str=True)
-        except NameError as error:
+        except (NameError, AttributeError, SyntaxError) as error:
             message = f"cannot read the annotations of {function.__name__}: {error}"
             raise CompileError(message, "define the name before the function", self.location) from None
 

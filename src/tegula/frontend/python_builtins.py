@@ -5,18 +5,20 @@ from __future__ import annotations
 import ast
 import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
 from tegula.catalog import elementwise
 from tegula.catalog.values import Array, Value, as_integer, as_scalar, describe, is_scalar, plain
-from tegula.frontend.objects import Iteration, LocalList, Record, Text, parts
-from tegula.frontend.operators import arithmetic, compare, is_constant, truth
+from tegula.frontend.objects import Iteration, LocalList, Record, Text, is_opaque, parts
+from tegula.frontend.operators import arithmetic, check_bits, compare, is_constant, truth
 from tegula.frontend.sequences import iteration, stepped, unrolled
 from tegula.ir import scalar, semantics
 from tegula.ir.builder import current
 from tegula.ir.expr import FALSE, TRUE, Expr
 from tegula.ir.stmt import Print
+from tegula.types import limits
 from tegula.types.annotations import Tensor
 from tegula.types.dtypes import bool_, f64, i64
 from tegula.types.errors import CompileError, DomainError, DTypeError
@@ -30,17 +32,21 @@ def text(value: Value, spec: str = "", nested: bool = False) -> Text:
         if spec:
             raise CompileError(f"{describe(value)} cannot take a format", "print it as it is")
         return Text("{}", (current().hold(value.expr),))
+    if isinstance(value, Record) or is_opaque(value):
+        raise CompileError(f"cannot print {describe(value)}", "print its fields or items")
+    if any(len(number) > 3 for number in re.findall(r"\d+", spec)):
+        raise CompileError("a format's width and precision have at most 3 digits")
     if not spec and isinstance(value, tuple | list) and not is_constant(value):
         ends = "[]" if isinstance(value, list) else ("(", ",)" if len(value) == 1 else ")")
         return joined([ends[0], joined([text(item, nested=True) for item in value], ", "), ends[1]])
     try:
         example = {f64: 0.0, i64: 0, bool_: False}[value.dtype] if isinstance(value, Expr) else value
         shown = repr(example) if nested else format(example, spec)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise CompileError(f"cannot format {describe(value)}: {error}") from None
     if isinstance(value, Expr):
-        if "{" in spec or "}" in spec:
-            raise CompileError("a run-time value's format cannot contain braces")
+        if "{" in spec or "}" in spec or spec.endswith("c"):
+            raise CompileError("a run-time value's format cannot contain braces, or be c")
         return Text(f"{{:{spec}}}", (value,))
     return Text(shown.replace("{", "{{").replace("}", "}}"))
 
@@ -48,6 +54,8 @@ def text(value: Value, spec: str = "", nested: bool = False) -> Text:
 def joined(pieces: list[Value], separator: str = "") -> Text:
     texts = list(map(text, pieces))
     template = text(separator).template.join(piece.template for piece in texts)
+    if len(template) > limits.TEXT:
+        raise CompileError(f"this string has more than the limit of {limits.TEXT} characters")
     return Text(template, tuple(value for piece in texts for value in piece.values))
 
 
@@ -134,8 +142,8 @@ def _zip(*groups: Value, strict: Value = False) -> Iteration:
     lengths = [as_integer(each.length, "a length") for each in inner]
     for length in lengths[1:] if strict else ():
         current().check(scalar.eq(length, lengths[0]), DomainError, "zip has {} and {} items", lengths[0], length)
-    length = plain(functools.reduce(scalar.minimum, lengths)) if lengths else 0
-    return Iteration(length, lambda index: tuple(each.item(index) for each in inner), any(x.rolls for x in inner))
+    least = plain(functools.reduce(scalar.minimum, lengths)) if lengths else 0
+    return Iteration(least, lambda index: tuple(each.item(index) for each in inner), any(x.rolls for x in inner))
 
 
 def _reversed(items: Value) -> Iteration:
@@ -204,7 +212,7 @@ FUNCTIONS: dict[Any, Callable[..., Value]] = {
 }
 """What stands in for each function."""
 
-_UNBOUNDED = math.factorial, math.comb, math.perm
+_COSTLY = {math.factorial: 0, math.comb: 1, math.perm: -1, round: 1}  # the argument that sets the size of the work
 _PURE = {abs, float, int, round, *(value for value in vars(math).values() if callable(value))}
 
 
@@ -213,8 +221,8 @@ def on_constants(function: Any, args: list[Value], kwargs: dict[str, Value]) -> 
     values = [*args, *kwargs.values()]
     if function not in _PURE or not all(isinstance(value, int | float | str) for value in values):
         return NotImplemented
-    if function in _UNBOUNDED and any(isinstance(value, int) and value > 1000 for value in values):
-        raise DTypeError("this integer is far too large", "integers have 64 bits")
+    for value in values[_COSTLY[function] :] if function in _COSTLY else ():
+        check_bits(abs(value) if isinstance(value, int) else 0)
     try:
         return function(*args, **kwargs)
     except (ArithmeticError, ValueError, TypeError) as error:

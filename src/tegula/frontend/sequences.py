@@ -12,6 +12,7 @@ from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
 from tegula.ir.expr import Buffer, Expr
 from tegula.types import limits
+from tegula.types.dtypes import i64, u64
 from tegula.types.errors import BoundsError, CompileError, DomainError, NotConstantError
 
 
@@ -36,15 +37,18 @@ def stepped(*bounds: Value) -> Iteration:
     given = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     start, stop, step = (as_integer(bound, "an argument of range") for bound in given)
     current().check(scalar.ne(step, 0), DomainError, "the step of a range cannot be 0")
-    span = scalar.select(step > 0, _distance(start, stop), _distance(stop, start))
-    length = elementwise.cdiv(span, scalar.maximum(scalar.select(step > 0, step, -step), 1))
+    low, high = scalar.select(step > 0, start, stop), scalar.select(step > 0, stop, start)
+    length = _count(low, high, scalar.select(step > 0, step, -step))
     return Iteration(length, lambda index: plain(start + step * as_integer(index, "an index")), True)
 
 
-def _distance(low: Expr, high: Expr) -> Expr:
-    """`max(high - low, 0)`, which is 0 too where the subtraction wraps round to a positive number."""
-    gap = scalar.maximum(high - low, 0)
-    return gap if high.lo - low.hi >= gap.dtype.low else scalar.select(low < high, gap, 0)
+def _count(low: Expr, high: Expr, stride: Expr) -> Value:
+    """`len(range(low, high, stride))`, up to the largest i64. The stride is read as unsigned."""
+    if stride.lo > 0 and high.hi - low.lo <= i64.high:
+        stop = high if high.lo - low.hi >= i64.low else scalar.maximum(high, low)  # so that the gap cannot wrap
+        return elementwise.cdiv(scalar.maximum(stop - low, 0), stride)
+    last = scalar.cast(high - low - 1, u64) // scalar.maximum(scalar.cast(stride, u64), 1)
+    return plain(scalar.select(low < high, scalar.cast(scalar.minimum(last, i64.high - 1), i64) + 1, 0))
 
 
 def unrolled(value: Value, role: str) -> list[Value]:
@@ -80,6 +84,32 @@ def item_at(items: Sequence[Value], key: Value) -> Value:
     message = f"index {{}} is outside a sequence of {len(items)} items"
     current().check((index >= 0) & (index < len(items)), BoundsError, message, index)
     return chosen
+
+
+def _changing(items: Value) -> LocalList:
+    if not isinstance(items, LocalList):
+        raise CompileError("only a list that this function made can be changed", "copy it with list(...)")
+    if items.region is not current().regions[-1]:
+        message = "a list cannot change inside a run-time branch, loop or block that it was made outside"
+        raise NotConstantError(message, "write the values into a tensor")
+    return items
+
+
+def append(items: Value, item: Value) -> None:
+    extend(items, [item])
+
+
+def extend(items: Value, more: Value) -> None:
+    added = unrolled(more, "the new items")
+    check_length(len(items) + len(added))
+    _changing(items).extend(added)
+
+
+def set_item(items: Value, key: Value, value: Value) -> None:
+    """`items[key] = value`."""
+    index = constant_integer(key, "the index of a list that changes")
+    item_at(items, index)
+    _changing(items)[index] = value
 
 
 def _choose(index: Expr, options: Sequence[Value]) -> Value:

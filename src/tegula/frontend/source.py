@@ -26,9 +26,9 @@ class Source(NamedTuple):
 
     def locate(self, node: Any, caller: Location | None = None) -> Location:
         text = self.lines[node.lineno - 1].rstrip()
-        raw = text.encode()  # the parser counts bytes
-        start = len(raw[: node.col_offset].decode())
-        stop = len(raw[: node.end_col_offset].decode()) if node.end_lineno == node.lineno else len(text)
+        start, stop = node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else len(text.encode())
+        if not text.isascii():  # the parser counts bytes
+            start, stop = (len(text.encode()[:offset].decode()) for offset in (start, stop))
         return Location(self.file, node.lineno, start, stop - start, text, caller)
 
 
@@ -104,7 +104,10 @@ def _matches(code: CodeType, text: str) -> Iterator[Source]:
             within = all((body.lineno, body.col_offset) <= at < (body.end_lineno, body.end_col_offset) for at in spans)
             same = code.co_name == "<lambda>" and tree.lineno == code.co_firstlineno and (within or len(twins) == 1)
         else:
-            same = tree.name == code.co_name and [*tree.decorator_list, tree][0].lineno == code.co_firstlineno
+            same = (
+                tree.name == code.co_name
+                and (tree.decorator_list[0] if tree.decorator_list else tree).lineno == code.co_firstlineno
+            )
         if same:
             yield Source(code.co_filename, text.split("\n"), tree)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 
 from tegula.catalog import indexing
 from tegula.catalog.tasks import Grid
@@ -10,12 +11,11 @@ from tegula.catalog.values import Array, Value, describe
 from tegula.frontend import python_builtins
 from tegula.frontend.expressions import Expressions
 from tegula.frontend.flow import BREAK, CONTINUE, RETURN, VALUE
-from tegula.frontend.objects import Iteration, Text, Unusable
+from tegula.frontend.objects import Text, Unusable
 from tegula.frontend.operators import arithmetic, negation, truth
-from tegula.frontend.sequences import iteration, unrolled
+from tegula.frontend.sequences import extend, iteration, set_item, unrolled
 from tegula.ir import arrays
 from tegula.ir.expr import FALSE
-from tegula.types.dtypes import i64
 from tegula.types.errors import AssertError, BorrowError, CompileError, ShapeError
 
 
@@ -23,7 +23,7 @@ class Statements(Expressions):
     def block(self, body: list[ast.stmt]) -> None:
         for position, stmt in enumerate(body):
             if not self.is_staying():
-                self.unless_leaving(lambda: self.block(body[position:]))  # noqa: B023 - called at once
+                self.unless_leaving(functools.partial(self.block, body[position:]))
                 return
             self.visit(stmt)
 
@@ -55,7 +55,7 @@ class Statements(Expressions):
 
     def _assign_item(self, target: ast.Subscript, owner: Value, key: Value, value: Value) -> None:
         if isinstance(owner, list):
-            self.change_item(owner, key, value)
+            set_item(owner, key, value)
         elif not isinstance(owner, Array):
             raise CompileError(f"cannot assign to an item of {describe(owner)}")
         elif (changed := indexing.assign(owner, key, value)) is not owner:
@@ -80,6 +80,9 @@ class Statements(Expressions):
             old = indexing.region(owner, key) if isinstance(owner, Array) else self.item(owner, key, target)
         else:
             old = self.visit(target)
+        if isinstance(old, list) and isinstance(node.op, ast.Add):
+            extend(old, self.visit(node.value))
+            return
         new = arithmetic(type(node.op), old, self.visit(node.value))
         if isinstance(old, Array) and not old.is_tile:
             indexing.write_to(old, new)
@@ -103,11 +106,9 @@ class Statements(Expressions):
 
     def Assert(self, node: ast.Assert) -> None:
         def fail() -> None:
-            text = python_builtins.text(self.visit(node.msg) if node.msg else ast.unparse(node.test))
-            self._fail(text)
+            self._fail(python_builtins.text(self.visit(node.msg) if node.msg else ast.unparse(node.test)))
 
-        holds = truth(self.visit(node.test))
-        self.branch(holds, lambda: None, fail)
+        self.branch(truth(self.visit(node.test)), lambda: None, fail)
 
     def _fail(self, text: Text) -> None:
         if any(map(arrays.is_array, text.values)):
@@ -145,17 +146,8 @@ class Statements(Expressions):
         self._after_loop(node.orelse, self.frame.names[BREAK])
 
     def While(self, node: ast.While) -> None:
-        def finish() -> None:
-            self.frame.names.update({BREAK: True, "$finished": True})
-
-        def body(_: Value) -> None:
-            self.branch(truth(self.visit(node.test)), lambda: self.block(node.body), finish)
-
-        outer = self.frame.names.get("$finished", False)
-        self.frame.names["$finished"] = False
-        self.loop(Iteration(i64.high, lambda index: None, True), body)
-        broke, self.frame.names["$finished"] = negation(self.frame.names["$finished"]), outer
-        self._after_loop(node.orelse, broke)
+        finished = self.repeat(lambda: truth(self.visit(node.test)), lambda: self.block(node.body))
+        self._after_loop(node.orelse, negation(finished))
 
     def _after_loop(self, otherwise: list[ast.stmt], broke: Value) -> None:
         self.frame.names[BREAK] = False

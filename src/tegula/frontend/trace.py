@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import GenericAlias
 from typing import Any, NamedTuple
 
-from tegula.catalog.tasks import Grid, TaskId
+from tegula.catalog.tasks import TaskId
 from tegula.catalog.values import Array, Value, describe
 from tegula.frontend.aliases import check_aliases
 from tegula.frontend.arguments import Arguments, Describe
 from tegula.frontend.calls import Evaluator
-from tegula.frontend.objects import Closure, Iteration, Method, Record, Text
+from tegula.frontend.objects import Record, is_opaque
 from tegula.frontend.patterns import Capture, ConstPattern, Pattern, RecordPattern, SequencePattern, Yielded
 from tegula.frontend.program import Program
 from tegula.frontend.source import source_of
@@ -21,7 +22,7 @@ from tegula.ir.expr import Buffer, Expr
 from tegula.ir.prune import prune
 from tegula.ir.stmt import Function, Let, walk
 from tegula.types import limits
-from tegula.types.errors import CompileError, Error
+from tegula.types.errors import CompileError, Error, InternalError
 
 
 class Traced(NamedTuple):
@@ -43,6 +44,8 @@ def trace(program: Program, values: Mapping[str, Any], describe_tensor: Describe
     except RecursionError:
         message = "the function nests too deeply to compile"
         raise CompileError(message, "split long expressions and chains of elif", program.location) from None
+    except InternalError:
+        raise
     except Error as error:
         _raise_doomed(builder)  # an earlier mistake, of which this one may be a consequence
         error.location = error.location or builder.location
@@ -64,7 +67,7 @@ def _trace(program: Program, values: Mapping[str, Any], builder: Builder, argume
     spec = source.tree.args
     for arg in [*spec.posonlyargs, *spec.args, *([spec.vararg] if spec.vararg else []), *spec.kwonlyargs]:
         builder.location, annotation = source.locate(arg), program.annotations.get(arg.arg)
-        annotation = tuple[annotation, ...] if arg is spec.vararg else annotation  # type: ignore[valid-type]
+        annotation = GenericAlias(tuple, (annotation, ...)) if arg is spec.vararg else annotation
         names[arg.arg], patterns[arg.arg] = arguments.read(arg.arg, values[arg.arg], annotation)
     builder.location = source.locate(source.tree)
     evaluator = Evaluator(builder, arguments)
@@ -89,10 +92,9 @@ def _result(value: Value, builder: Builder, arguments: Arguments, yields: dict[E
     if isinstance(value, Record):
         fields = {name: _result(item, builder, arguments, yields) for name, item in value.fields.items()}
         return RecordPattern(value.type, fields)
-    if isinstance(value, Closure | Grid | Iteration | Method | TaskId | Text):
-        raise CompileError(
-            f"compiled code cannot return {describe(value)}", "return tensors, numbers or tuples of them"
-        )
+    if is_opaque(value) or isinstance(value, TaskId):
+        hint = "return tensors, numbers or tuples of them"
+        raise CompileError(f"compiled code cannot return {describe(value)}", hint)
     if not isinstance(value, Array | Expr):
         return ConstPattern(value)
     expr = scalar.cast(value.expr, value.dtype) if isinstance(value, Array) else value

@@ -23,7 +23,7 @@ def view(source: Expr, shape: Shape, indices: Sequence[Expr]) -> Expr:
 
     The indices are linear in `AXES`, and lie within `source` unless the view is empty.
     """
-    unit = {axis: ZERO for axis, size in zip(AXES, shape) if size is ONE}
+    unit: dict[Expr, Expr] = {axis: ZERO for axis, size in zip(AXES, shape) if size is ONE}
     indices = [substitute(index, unit) for index in indices] if unit else indices
     if shape == source.shape and tuple(indices) == positions(shape):
         return source
@@ -87,7 +87,7 @@ def linear(indices: Sequence[Expr], shape: Shape) -> Expr:
 
 def is_dense(buffer: Expr) -> Expr:
     """Whether a buffer is laid out row-major without gaps. The compiler sees to that where it chooses the layout."""
-    conditions = {}
+    conditions: dict[Expr, None] = {}
     for member in members(buffer):
         step = const(member.dtype.size)
         for size, stride in zip(member.shape[::-1], (member.strides or ())[::-1]):

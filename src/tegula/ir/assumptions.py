@@ -78,6 +78,7 @@ class Assumptions:
         return const(expr.hi)
 
     def _narrow(self, condition: Expr, holds: bool) -> None:
-        if condition.op == "eq" and holds and isinstance(var := condition.args[0], Var):
-            if (value := condition.args[1].value) is not None:
-                var.lo = var.hi = value
+        if condition.op == "eq" and holds:
+            var, other = condition.args
+            if isinstance(var, Var) and other.value is not None:
+                var.lo = var.hi = other.value

@@ -23,12 +23,14 @@ class Builder:
         self.regions = [Region()]
         self.location: Location | None = None
         self.task: Task | None = None
+        self.emitted = 0
         self.doomed: list[Check] = []  # certain to fail, and worth reporting before anything runs
         self.read_only: dict[Buffer, tuple[str, str]] = {}  # why each cannot be written, and the remedy
 
     def emit(self, stmt: Stmt) -> None:
         stmt.location = stmt.location or self.location
         self.regions[-1].body.append(stmt)
+        self.emitted += 1
 
     @contextlib.contextmanager
     def region(self, region: Region | None = None) -> Iterator[Region]:

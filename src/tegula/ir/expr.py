@@ -184,13 +184,13 @@ def node(
     return made
 
 
-_small: dict[int, Expr] = {}
+_small: dict[float, Expr] = {}
 
 
 def const(value: float, dtype: DType = i64) -> Expr:
     """A constant. Integers wrap to `dtype`, and floats round to it."""
-    if dtype is i64 and (known := _small.get(value)):  # type: ignore[call-overload]
-        return known  # type: ignore[no-any-return]
+    if dtype is i64 and (known := _small.get(value)):
+        return known
     if dtype.is_float:
         with np.errstate(over="ignore"):
             value = float(value) if dtype is f64 else float(dtype.numpy.type(float(value)))

@@ -65,4 +65,4 @@ def _statement(stmt: Stmt, live: set[Var]) -> Stmt | None:
         kept = stmt.replace(body=_region(stmt.body, [], live))
     else:
         return stmt
-    return kept if kept.defines or any(region.body for region in kept.regions) else None  # type: ignore[no-any-return]
+    return kept if kept.defines or any(region.body for region in kept.regions) else None

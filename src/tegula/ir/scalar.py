@@ -116,11 +116,13 @@ def _index_arithmetic(op: str, args: tuple[Expr, ...]) -> Expr | None:
     if a.lo >= 0 and b.lo > 0 and proves_le(a, b, 1):
         return ZERO if op == "floordiv" else a
     divisor = b.value
-    if divisor is not None and divisor > 0 and polynomial.is_exact(a):
-        if all(scale % divisor == 0 for factors, scale in left.items() if factors):
-            quotient = total({factors: scale // divisor for factors, scale in left.items()})
-            return quotient if op == "floordiv" else const(left.get((), 0) % divisor)
-    return None
+    if divisor is None or divisor <= 0 or not polynomial.is_exact(a):
+        return None
+    if any(scale % divisor for factors, scale in left.items() if factors):
+        return None
+    if op == "mod":
+        return const(left.get((), 0) % divisor)
+    return total({factors: scale // divisor for factors, scale in left.items()})
 
 
 def _simplify(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:

@@ -88,6 +88,15 @@ f8e4m3fn = _define("f8e4m3fn", "f", ml_dtypes.float8_e4m3fn)
 f8e5m2 = _define("f8e5m2", "f", ml_dtypes.float8_e5m2)
 
 
+class DataType:
+    """The element types under their C++ names."""
+
+    kBool = bool_
+    kInt8, kInt16, kInt32, kInt64 = i8, i16, i32, i64
+    kUInt8, kUInt16, kUInt32, kUInt64 = u8, u16, u32, u64
+    kFloat16, kBFloat16, kFloat32, kFloat64 = f16, bf16, f32, f64
+
+
 def integer(bits: int, signed: bool = True) -> DType:
     """The integer type of a given width."""
     return DType(f"{'i' if signed else 'u'}{bits}")

@@ -19,7 +19,13 @@ UNROLLED = 1024
 """Iterations of a loop or comprehension that runs at compile time, and items of a compile-time sequence."""
 
 STEPS = 200_000
-"""Expressions that the front end evaluates for one function."""
+"""The front end's work for one function: a step for each expression and each item built, and ten for a statement."""
+
+FOLDED = 4096
+"""Steps within which a loop on constants alone is run at compile time, so that its results are constants too."""
+
+TEXT = 1 << 16
+"""Characters of a formatted string."""
 
 STATEMENTS = 10_000
 """Statements of one function, after inlining and unrolling."""

@@ -64,7 +64,8 @@ class Evaluator:
         if 0 in shape:
             return np.empty(shape, expr.dtype.numpy)
         points = np.vstack([np.zeros(len(shape), np.int64), np.eye(len(shape), dtype=np.int64)]).T
-        origin, strides = [], np.zeros(len(shape), np.int64)
+        origin: list[Any] = []
+        strides = np.zeros(len(shape), np.int64)
         for index, size, stride in zip(expr.args[1:], source.shape, source.strides):
             start, *moved = map(int, np.broadcast_to(self._at(index, list(points)), len(shape) + 1))
             steps = [(there - start) * (extent > 1) for there, extent in zip(moved, shape)]

@@ -56,7 +56,8 @@ class _Machine:
         except ValueError:
             raise MemoryError from None
         if value is not None:
-            buffer[(*map(slice, np.shape(value)), ...)] = value
+            corner: list[Any] = [slice(size) for size in np.shape(value)]
+            buffer[(*corner, ...)] = value
         return buffer
 
     def _let(self, stmt: Let) -> None:

@@ -1,0 +1,3 @@
+"""The operators under their tensor-level spelling: `tg.tensor.add is tg.add`."""
+
+from tegula.catalog import *  # noqa: F403

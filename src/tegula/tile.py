@@ -1,0 +1,3 @@
+"""The operators under their tile-level spelling: `tg.tile.add is tg.add`."""
+
+from tegula.catalog import *  # noqa: F403
