@@ -59,10 +59,11 @@ def reached(expr: Expr, access: Access) -> Iterator[tuple[Expr, Access]]:
         if (pair := waiting.pop()) not in seen:
             seen.add(pair)
             yield pair
-            waiting += (operand for operand in _operands(*pair) if arrays.is_array(operand[0]))
+            waiting += (operand for operand in operands(*pair) if arrays.is_array(operand[0]))
 
 
-def _operands(expr: Expr, access: Access) -> Iterator[tuple[Expr, Access]]:
+def operands(expr: Expr, access: Access) -> Iterator[tuple[Expr, Access]]:
+    """Where the operands of `expr` are read, when it is read at `access`."""
     index, space, role = access
     role = max(role, Role.ELEMENT)
     if expr.op == "view":

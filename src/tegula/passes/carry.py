@@ -1,0 +1,57 @@
+"""Gives each array that a loop or a branch carries a buffer, so that control flow carries scalars alone.
+
+The values are first copied, then stored. Fusion removes the copies wherever the update can happen in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tegula.ir import arrays
+from tegula.ir.expr import Buffer, Expr, Var
+from tegula.ir.rewrite import Rewriter
+from tegula.ir.stmt import Function, If, Loop, Region, Stmt, Store
+
+
+def carry_in_buffers(function: Function) -> Function:
+    return _Carrier(function).run()
+
+
+def _scalars(variables: Sequence[Var], items: Sequence[Any]) -> tuple[Any, ...]:
+    """The items that go with scalars, and any beyond the variables."""
+    return (*(item for var, item in zip(variables, items) if not isinstance(var, Buffer)), *items[len(variables) :])
+
+
+class _Carrier(Rewriter):
+    def statement(self, stmt: Stmt) -> None:
+        if not isinstance(stmt, If | Loop):
+            super().statement(stmt)
+            return
+        results = stmt.results
+        for names in zip(results, stmt.params) if isinstance(stmt, Loop) else zip(results):
+            if isinstance(names[0], Buffer):
+                buffer = self.allocate(names[0].dtype, tuple(map(self.expr, names[0].shape)))
+                self.mapping.update(dict.fromkeys(names, buffer))
+        if isinstance(stmt, Loop):
+            inits = self._hand_over(results, [init and self.expr(init) for init in stmt.inits])
+            parts = {"index": self.define(stmt.index), "count": self.expr(stmt.count), "inits": inits}
+            parts |= {"params": _scalars(results, stmt.params), "body": self._region(stmt.body, stmt)}
+        else:
+            parts = {name: self._region(getattr(stmt, name), stmt) for name in stmt.REGIONS}
+            parts["condition"] = self.expr(stmt.condition)
+        self.emit(stmt.replace(results=_scalars(results, results), **parts))
+
+    def _region(self, region: Region, owner: If | Loop) -> Any:
+        with self.region() as new:
+            values = self.inline(region)
+            self.location = owner.location
+            new.yields = self._hand_over(owner.results, values)
+        return new
+
+    def _hand_over(self, variables: Sequence[Var], values: Sequence[Expr | None]) -> tuple[Any, ...]:
+        pairs = [(self.mapping[var], value) for var, value in zip(variables, values) if isinstance(var, Buffer)]
+        moves = [(arrays.corner(buffer, value.shape), value) for buffer, value in pairs if value is not None]
+        for target, copy in [(target, self.hold(value)) for target, value in moves if target is not value]:
+            self.emit(Store(target, copy, whole=True))
+        return _scalars(variables, values)

@@ -1,0 +1,151 @@
+"""Fuses tensor-level statements, and turns each one that remains into a task of blocks.
+
+An array is fused into its root if no two blocks then compute the same element. Where it is broadcast along the last
+axes, as a row's maximum is, those axes are left whole instead.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from tegula.ir import arrays, scalar
+from tegula.ir.accesses import Access, Role, contains, follows
+from tegula.ir.expr import AXES, ONE, Buffer, Expr, Shape, const, index_var
+from tegula.ir.stmt import Function, Let, Region, Stmt, Store, Task
+from tegula.passes import tiling
+from tegula.passes.fusion import Fuser, Root, is_elementwise
+from tegula.passes.windows import Window, boxed, compute
+from tegula.schedule.layout import last_long_axis
+from tegula.schedule.machine import Machine
+
+_SHORT = 1 << 15  # elements that one core may as well take alone
+_LONGEST_ROW = 1 << 22
+
+
+def outline(function: Function, machine: Machine) -> Function:
+    return _Outliner(function, machine).run()
+
+
+class _Outliner(Fuser):
+    in_block = False
+
+    def __init__(self, function: Function, machine: Machine) -> None:
+        self.machine = machine
+        super().__init__(function)
+
+    def _is_enough(self, sizes: Shape) -> bool:
+        """Whether there is work for every core in this many rows."""
+        return not self.assumptions.at_most(scalar.product(sizes), 2 * self.machine.cores - 1)
+
+    def _splits(self, value: Expr) -> bool:
+        """Whether a reduction is too long, for its number of results, to give each result to one block."""
+        if value.op != "reduce":
+            return False
+        shape, axes = value.args[0].shape, value.attr[1]
+        by_columns = last_long_axis(shape) not in axes
+        if self.assumptions.at_most(scalar.product(shape[axis] for axis in axes), 128 if by_columns else _SHORT):
+            return False
+        return by_columns or not self._is_enough(value.shape)
+
+    def iterated(self, value: Expr, root: Root) -> Expr:
+        root.is_split = not root.in_block and self._splits(value)
+        return value.args[0] if root.is_split else value
+
+    def _cut_axes(self, root: Root) -> list[int]:
+        return [axis for axis in range(root.parallel) if root.shape[axis].hi > 1]
+
+    def reads_own(self, root: Root, access: Access, written: Shape) -> bool:
+        if root.in_block or access.role > Role.REDUCED:
+            return super().reads_own(root, access, written)
+        return all(
+            (found := follows(written, AXES[axis])) and found == follows(access.index, AXES[axis])
+            for axis in self._cut_axes(root)
+        )
+
+    def admits(self, value: Expr, root: Root, accesses: list[Access]) -> bool:
+        role = max(access.role for access in accesses)
+        if role >= Role.RIGHT:  # the right operand is packed once, and the left read again for each block
+            return role is Role.RIGHT and is_elementwise(value) and super().admits(value, root, accesses)
+        if self._splits(value):
+            return False
+        cut = self._cut_axes(root)
+        places = [{follows(access.index, AXES[axis]) for access in accesses} for axis in cut]
+        shared = [axis for axis, found in zip(cut, places) if len(found) > 1 or None in found]
+        if value.op == "dot":
+            return not shared and root.parallel == len(root.shape) and role <= Role.ELEMENT and not root.reductions
+        if not shared:
+            return not (root.has_dot and value.op == "reduce")
+        if root.has_dot or root.is_split or not self._may_leave_whole(root, shared[0], cut):
+            return False
+        root.parallel = shared[0]
+        return True
+
+    def _may_leave_whole(self, root: Root, first: int, cut: list[int]) -> bool:
+        if first == cut[0] and sum(size.hi > 1 for size in root.shape) > 1:
+            return False
+        row = _row_size(root, first)
+        at_most = self.assumptions.at_most
+        return at_most(row, _SHORT) or (self._is_enough(root.shape[:first]) and at_most(row, _LONGEST_ROW))
+
+    def keep(self, stmt: Stmt) -> None:
+        root = self.roots.get(stmt)
+        if root is None or root.in_block or (isinstance(stmt, Let) and not isinstance(stmt.var, Buffer)):
+            super().keep(stmt)
+            return
+        assert isinstance(stmt, Let | Store) and stmt.value is not None
+        value = self.expr(stmt.value)
+        if isinstance(stmt, Let):
+            self.emit(Let(target := self.define(stmt.var), None))
+        else:
+            target = self.expr(stmt.target)
+        if root.is_split:
+            self._in_two_stages(target, value)
+        elif contains(value, "dot"):
+            self._task(target, value, tiling.for_product(value, self.assumptions, self.machine))
+        else:
+            swept_again = root.parallel < len(root.shape) or root.reductions[1:]
+            row = scalar.maximum(self.expr(_row_size(root, root.parallel)), 1)
+            budget = scalar.maximum((tiling.RESIDENT if swept_again else tiling.STREAMED) // row, 1)
+            self._task(target, value, tiling.by_budget(value.shape, root.parallel, budget, self.machine))
+
+    def _grid(self, shape: Shape, sizes: tiling.Sizes) -> tuple[Task, Window, Shape]:
+        """A task without a body, the window of one block, and the block's number along each axis."""
+        spans: list[tuple[Expr, Expr] | None] = []
+        task, numbers = Task((), (), Region()), []
+        for extent, size in zip(shape, sizes):
+            if size is None or extent.hi <= size.lo:
+                spans.append(None)
+                numbers.append(const(0))
+                continue
+            size = size if size.value is not None else self.let(size, "block")
+            index = index_var("block", count := scalar.cdiv(extent, size))
+            task.indices, task.counts = (*task.indices, index), (*task.counts, count)
+            even = size.value is not None and (extent % size).value == 0
+            spans.append((index * size, size if even else scalar.clamp(extent - index * size, 0, size)))
+            numbers.append(index)
+        return task, tuple(spans), tuple(numbers)
+
+    def _task(self, target: Expr, value: Expr, sizes: tiling.Sizes) -> None:
+        task, window, _ = self._grid(value.shape, sizes)
+        with self.region(task.body):
+            self.emit(Store(boxed(target, window), self.hold(compute(self, value, window))))
+        self.emit(task)
+
+    def _in_two_stages(self, target: Expr, value: Expr) -> None:
+        (x,), (kind, axes) = value.args, value.attr
+        task, window, numbers = self._grid(x.shape, tiling.for_split(x, axes, self.machine))
+        counts = dict(zip(task.indices, task.counts))
+        shape = tuple(counts.get(numbers[k], ONE) if k in axes else size for k, size in enumerate(x.shape))  # type: ignore[call-overload]
+        parts = self.allocate(x.dtype, shape)
+        place = tuple((numbers[k], ONE) if k in axes else span for k, span in enumerate(window))
+        with self.region(task.body):
+            self.emit(Store(boxed(parts, place), self.hold(arrays.reduce(kind, compute(self, x, window), axes))))
+        self.emit(task)
+        sizes = tiling.by_budget(value.shape, len(shape), const(256), self.machine)
+        self._task(target, arrays.reduce(kind, parts, axes), sizes)
+
+
+def _row_size(root: Root, first: int) -> Expr:
+    """The elements of the largest array for one position along the axes before `first`."""
+    spaces = ([size for var, size in space if var not in AXES[:first]] for space in root.reductions)
+    return functools.reduce(scalar.maximum, dict.fromkeys(map(scalar.product, [root.shape[first:], *spaces])))

@@ -1,0 +1,35 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from tegula.ir.prune import prune
+from tegula.ir.stmt import Function
+from tegula.passes.carry import carry_in_buffers
+from tegula.passes.fusion import fuse_in_blocks
+from tegula.passes.outline import outline
+from tegula.passes.products import raise_products
+from tegula.passes.simplify import simplify
+from tegula.passes.waves import form_waves
+from tegula.schedule.machine import Machine
+
+
+def passes(machine: Machine) -> list[Callable[[Function], Function]]:
+    """Each keeps the program's meaning, so the interpreter can run the function after any of them."""
+    return [
+        simplify,
+        raise_products,  # while the accumulator is still a value
+        carry_in_buffers,
+        functools.partial(outline, machine=machine),  # from here on, only tasks compute arrays
+        fuse_in_blocks,
+        prune,
+        form_waves,
+    ]
+
+
+def optimise(function: Function, machine: Machine) -> Function:
+    for step in passes(machine):
+        function = step(function)
+    return function

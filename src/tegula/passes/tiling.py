@@ -1,0 +1,63 @@
+"""How large the blocks of a tensor-level statement are. A size of `None` leaves the axis whole."""
+
+from __future__ import annotations
+
+from tegula.ir import scalar
+from tegula.ir.accesses import everywhere, follows, reached
+from tegula.ir.assumptions import Assumptions
+from tegula.ir.expr import AXES, ONE, Expr, Shape, const
+from tegula.schedule.layout import is_contiguous, last_long_axis, round_up
+from tegula.schedule.machine import Machine
+
+Sizes = list[Expr | None]
+
+RESIDENT = 4096  # elements of a block that is swept several times, and so should stay in the first cache
+STREAMED = 16384  # elements of a block that is swept once
+_PACKED_BYTES = 1 << 19  # of a product's right operand, which stays in the second cache from block to block
+_ROWS = 48  # of a block of a product
+
+
+def by_budget(shape: Shape, parallel: int, budget: Expr, machine: Machine) -> Sizes:
+    """Blocks of about `budget` elements, as long as they can be along the last axes."""
+    sizes: Sizes = [None] * len(shape)
+    for axis in reversed([axis for axis in range(parallel) if shape[axis].hi > 1]):
+        whole_vectors = scalar.maximum(budget // machine.lanes * machine.lanes, scalar.minimum(budget, machine.lanes))
+        sizes[axis] = whole_vectors if axis == last_long_axis(shape) else budget
+        budget = scalar.maximum(budget // scalar.maximum(shape[axis], 1), 1)
+    return sizes
+
+
+def for_product(value: Expr, assumptions: Assumptions, machine: Machine) -> Sizes:
+    """Blocks that suit the first product under `value`."""
+    dot, access = next(pair for pair in reached(value, everywhere(value.shape)) if pair[0].op == "dot")
+    a, b, _ = dot.args
+    (rows, inner), columns = a.shape[-2:], b.shape[-1]
+    line_bytes = scalar.maximum(inner * a.dtype.size, 1)
+    streamed = scalar.clamp((1 << 16) // line_bytes // 16 * 16, 16, 512)  # lines along the inner axis, read once
+    chosen: tuple[Expr | None, Expr | None]
+    if assumptions.at_most(rows, machine.skinny):
+        by_rows = scalar.clamp(round_up(scalar.cdiv(columns, machine.cores), 64), 64, 1024)
+        chosen = None, streamed if is_contiguous(b, len(b.shape) - 2, assumptions) else by_rows
+    elif assumptions.at_most(columns, machine.skinny):
+        chosen = round_up(streamed, _ROWS), None
+    else:
+        most = scalar.clamp(_PACKED_BYTES // line_bytes // 64 * 64, 128, 256)
+        even = round_up(scalar.cdiv(columns, scalar.maximum(scalar.cdiv(columns, most), 1)), 64)
+        chosen = const(_ROWS), scalar.clamp(even, 64, 256)
+    sizes: Sizes = []
+    for axis, size in zip(AXES, value.shape):
+        place = found[0] - len(dot.shape) if (found := follows(access.index, axis)) else None
+        sizes.append(None if size.hi <= 1 else chosen[place] if place in (-2, -1) else ONE)
+    return sizes
+
+
+def for_split(x: Expr, axes: tuple[int, ...], machine: Machine) -> Sizes:
+    """Blocks of the operand of a reduction that runs in two stages. The second has at most a few hundred parts."""
+    total = scalar.product(x.shape)
+    sizes = by_budget(x.shape, len(x.shape), scalar.clamp(total // 64, STREAMED, 1 << 22), machine)
+    last = last_long_axis(x.shape) or 0
+    if last not in axes:  # a block sums columns, in registers, over a band of rows
+        narrow = scalar.minimum(x.shape[last], 1024)
+        sizes = by_budget(x.shape, last, scalar.maximum(STREAMED // scalar.maximum(narrow, 1), 64), machine)
+        sizes[last] = const(1024)
+    return sizes
