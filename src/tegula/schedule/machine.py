@@ -32,10 +32,15 @@ class Machine:
     products: Mapping[DType, Product]  # by operand dtype; the others widen to their accumulator's
     cores: int  # of the machine, and not of the pool: tile sizes, and so results, must not depend on the thread count
     unroll: int = 4  # registers that a sweep works on at a time
+    skinny: int = 32  # rows up to which a product streams its right operand, instead of packing it
     shuffles: bool = True  # whether lanes can be permuted freely, and vectors reinterpreted at other widths
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    def lanes_of(self, dtype: DType) -> int:
+        """The lanes of a register of a 32-bit or 64-bit type."""
+        return self.lanes * 32 // dtype.bits if self.shuffles else self.lanes
 
     def product(self, dtype: DType) -> Product:
         return self.products.get(dtype, Product(dtype.accumulator, 1))

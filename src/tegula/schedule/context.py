@@ -1,0 +1,91 @@
+"""The builder of the loop IR, which knows where each buffer is."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+from tegula.ir import arrays, loops, scalar
+from tegula.ir.assumptions import Assumptions
+from tegula.ir.builder import Builder
+from tegula.ir.expr import ZERO, Buffer, Expr, Shape, Var, const
+from tegula.schedule import layout
+from tegula.schedule.layout import Memory
+from tegula.schedule.machine import Machine
+from tegula.schedule.planning import Plan
+from tegula.types.dtypes import DType
+from tegula.types.errors import ResourceError
+
+_LARGEST_IN_ARENA = 1 << 20
+SLACK = 8 * layout.LINE  # past every scratch buffer, so that a vector that starts inside it can be read whole
+
+
+class Context(Builder):
+    """`plan` and `arena` belong to the kernel that is being written, or to the host."""
+
+    def __init__(self, assumptions: Assumptions, machine: Machine) -> None:
+        super().__init__(assumptions)
+        self.machine = machine
+        self.memory: dict[Expr, Memory] = {}
+        self.plan = Plan()
+        self.arena: Var | None = None
+        self._releases: dict[Expr, Callable[[], None]] = {}
+
+    def locate(self, source: Expr) -> Memory:
+        """Where a buffer, a pick or a flat buffer is."""
+        if source.op == "flat":
+            return self.locate(source.args[0])._replace(strides=(const(source.dtype.size),))
+        if source.op != "pick":
+            return self.memory[source]
+        places = [self.memory[member] for member in source.args[1:]]
+        base, offset, *strides = (
+            loops.choose(source.args[0], column) for column in zip(*((m.base, m.offset, *m.strides) for m in places))
+        )
+        return Memory(base, offset, tuple(strides))
+
+    def address(self, x: Expr, index: Shape) -> tuple[Expr, Expr]:
+        """The base and offset of an element of a view of memory."""
+        source, formulas = arrays.unview(x)
+        memory = self.locate(source)
+        return memory.base, memory.at(arrays.at(formulas, index))
+
+    def read(self, dtype: DType, width: int, base: Expr, offset: Expr, count: Expr | None = None) -> Var:
+        self.emit(loops.Read(var := Var("v", dtype, loops.vector(width)), base, offset, count))
+        return var
+
+    def write(self, base: Expr, offset: Expr, value: Expr, count: Expr | None = None) -> None:
+        self.emit(loops.Write(base, offset, value, count))
+
+    def reserve(self, size: Expr, slot: int | None) -> Var:
+        self.emit(loops.Reserve(base := Var("address"), size, slot))
+        self.check(scalar.ne(base, 0), ResourceError, "there is not enough memory for {} bytes", size)
+        return base
+
+    def place(self, buffer: Expr, multiples: dict[int, int] | None = None) -> None:
+        """Finds memory for a buffer until it is released. With `multiples`, its axes are padded to them."""
+        shape = buffer.shape if multiples is None else layout.room(buffer.shape, multiples)
+        size = layout.byte_size(buffer.dtype, shape)
+        if self.arena is not None and size.hi <= _LARGEST_IN_ARENA:
+            start = self.plan.take_span(size.hi)
+            base, offset, release = self.arena, const(start), functools.partial(self.plan.give_span, start)
+        else:
+            slot = self.plan.take_slot()
+            base, offset, release = self.reserve(size + SLACK, slot), ZERO, functools.partial(self.plan.give_slot, slot)
+        padded = max(multiples) if multiples else None
+        self.memory[buffer] = Memory(base, offset, layout.dense_strides(buffer.dtype, shape), padded)
+        self._releases[buffer] = release
+
+    def release(self, buffer: Expr) -> None:
+        if buffer in self._releases:
+            self._releases.pop(buffer)()
+
+    def row_multiples(self, shape: Shape) -> dict[int, int]:
+        axis = layout.last_long_axis(shape)
+        return {} if axis is None else {axis: self.machine.lanes}
+
+    @contextlib.contextmanager
+    def scratch(self, dtype: DType, shape: Shape, multiples: dict[int, int] | None = None) -> Iterator[Buffer]:
+        self.place(buffer := Buffer("scratch", dtype, shape), multiples)
+        yield buffer
+        self.release(buffer)

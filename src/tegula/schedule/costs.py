@@ -1,0 +1,40 @@
+"""A rough time for a task, by which the runtime decides whether it is worth waking other cores."""
+
+from __future__ import annotations
+
+from tegula.ir import arrays, scalar, semantics
+from tegula.ir.expr import ZERO, Expr, Var, const, nodes
+from tegula.ir.stmt import Let, Loop, Stmt, Store, Task, defined
+from tegula.types.dtypes import f64, i64
+
+_UNKNOWN = 1024  # stands for a size that only the block knows
+
+
+def nanoseconds(task: Task) -> Expr:
+    """The cost of the first block's first iterations, scaled up."""
+    inner = defined([task])
+    first: dict[Expr, Expr] = {var: ZERO for var in inner if isinstance(var, Var) and var.below is not None}
+
+    def size(*extents: Expr) -> Expr:
+        total = const(1, f64)
+        for extent in (arrays.substitute(extent, first) for extent in extents):
+            total *= scalar.cast(extent if inner.isdisjoint(extent.free) else const(min(extent.hi, _UNKNOWN)), f64)
+        return total
+
+    def cost(body: list[Stmt]) -> Expr:
+        weights: dict[Expr, float] = {const(1, f64): 2.0 * len(body)}
+        for stmt in body:
+            parts = nodes([stmt.value]) if isinstance(stmt, Let | Store) and stmt.value else ()
+            for part in (part for part in parts if part.shape and part.op != "fill" and not isinstance(part, Var)):
+                if part.op == "dot":
+                    a, b, _ = part.args
+                    amount, weight = size(*a.shape[:-2], a.shape[-2] + 4, *b.shape[-2:]), 0.002 * a.dtype.size
+                else:
+                    amount = size(*(part.args[0] if part.op == "reduce" else part).shape)
+                    weight = 0.1 if part.op in semantics.MATH else 0.02
+                weights[amount] = weights.get(amount, 0) + weight
+            for region in stmt.regions:
+                weights[cost(region.body) * (size(stmt.count) if isinstance(stmt, Loop) else 1.0)] = 1.0
+        return sum((amount * weight for amount, weight in weights.items()), const(0, f64))
+
+    return scalar.cast(cost(task.body.body) * size(*task.counts), i64)

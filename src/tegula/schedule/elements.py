@@ -1,0 +1,114 @@
+"""Evaluates array expressions at one position, or at a vector of positions."""
+
+from __future__ import annotations
+
+from tegula.ir import arrays, loops, polynomial, scalar
+from tegula.ir.accesses import is_source
+from tegula.ir.expr import ZERO, Expr, Shape, Var
+from tegula.schedule.context import Context
+from tegula.schedule.layout import step_kind
+from tegula.types import limits
+from tegula.types.dtypes import DType, i32, i64
+
+LANE = Var("@lane", lo=0, hi=1024)
+"""In an index, the number of the lane."""
+
+
+class Elements:
+    """One step of a loop, `width` lanes wide (0 for a scalar), of which the first `count` are valid (`None` for all).
+
+    The other lanes hold anything, unless `zeroed`.
+    """
+
+    def __init__(self, context: Context, width: int = 0, count: Expr | None = None, zeroed: bool = False) -> None:
+        self.context, self.width, self.zeroed = context, width, zeroed
+        self.count = None if count is None or count.lo >= width else count
+        self.known: dict[tuple[Expr, Shape], Expr] = {}
+        self._vectors: dict[Var, Expr] = {LANE: loops.ramp(width, i64)}  # the variables that differ from lane to lane
+
+    @property
+    def valid(self) -> Expr | None:
+        return self.count and loops.ramp(self.width) < scalar.cast(self.count, i32)
+
+    def vector(self, x: Expr, index: Shape) -> Expr:
+        """The elements of `x`, in all lanes even if they are the same."""
+        value = self.value(x, index)
+        if self.zeroed and self.valid and not (arrays.is_memory(x) and value.shape):
+            value = scalar.select(self.valid, value, 0)
+        return loops.splat(value, self.width)
+
+    def value(self, x: Expr, index: Shape) -> Expr:
+        if not arrays.is_array(x):
+            return x
+        if (x, index) not in self.known:
+            self.known[x, index] = self._evaluate(x, index)
+        return self.known[x, index]
+
+    def _evaluate(self, x: Expr, index: Shape) -> Expr:
+        if is_source(x):
+            return self._load(x, index)
+        if x.op == "view":
+            return self.value(x.args[0], arrays.at(x.args[1:], index))
+        if x.op == "fill":
+            return self._spread(arrays.at(x.args, index)[0], x.dtype)
+        if x.op == "cast" and x.args[0].op == "fill" and x.args[0].dtype is i64:  # an iota needs no 64-bit lanes
+            fits = i32.low <= x.args[0].lo and x.args[0].hi <= i32.high
+            narrow = x.dtype if x.dtype.is_integer else i32 if fits else i64
+            return scalar.cast(self._spread(arrays.at(x.args[0].args, index)[0], narrow), x.dtype)
+        if x.op == "gather":
+            position = self.value(x.args[1], index)
+            if position.shape:
+                self._vectors[stand_in := Var("@gathered", lo=0, hi=limits.EXTENT)] = position
+                position = stand_in
+            return self.value(x.args[0], arrays.replaced(index, x.attr, position))
+        return arrays.rebuild(x, tuple(self.value(arg, index if arg.shape else ()) for arg in x.args), ())
+
+    def _split(self, formula: Expr) -> tuple[Expr, dict[Var, Expr]]:
+        """A linear formula, as its value in lane 0 and its step for each variable that differs between lanes."""
+        steps = {var: polynomial.coefficient(formula, var) or ZERO for var in self._vectors if var in formula.free}
+        return arrays.substitute(formula, dict.fromkeys(steps, ZERO)), steps
+
+    def _spread(self, formula: Expr, dtype: DType) -> Expr:
+        first, steps = self._split(formula)
+        total = scalar.cast(first, dtype)
+        for var, step in steps.items():
+            varying = loops.ramp(self.width, dtype) if var is LANE else scalar.cast(self._vectors[var], dtype)
+            total += varying if step.value == 1 else varying * scalar.cast(step, dtype)
+        return total
+
+    def _kind(self, offset: Expr, dtype: DType) -> tuple[Expr, str, Expr]:
+        """Lane 0's offset, how the other lanes follow it, and the condition under which they are dense."""
+        first, steps = self._split(offset)
+        step = steps.get(LANE, ZERO)
+        kind = "strided" if steps.keys() - {LANE} else step_kind(step, dtype, self.context.assumptions)
+        return first, kind, scalar.eq(step, dtype.size)
+
+    def _load(self, source: Expr, index: Shape) -> Expr:
+        context, dtype, memory = self.context, source.dtype, self.context.locate(source)
+        first, kind, is_dense = self._kind(offset := memory.at(index), dtype)
+        if kind == "same":
+            return context.read(dtype, 0, memory.base, first)
+
+        def dense() -> list[Expr]:
+            masked = memory.padded is None or self.zeroed
+            return [context.read(dtype, self.width, memory.base, first, self.count if masked else None)]
+
+        def strided() -> list[Expr]:
+            return [context.read(dtype, self.width, memory.base, self._spread(offset, i64), self.count)]
+
+        return (
+            context.branch(is_dense, dense, strided) if kind == "unknown" else dense() if kind == "dense" else strided()
+        )[0]
+
+    def store(self, target: Expr, index: Shape, value: Expr, whole: bool = False) -> None:
+        """Writes to a view of memory. If it is `whole`, what lies beside it in its buffer may be overwritten."""
+        context, (source, formulas) = self.context, arrays.unview(target)
+        memory, position, value = context.locate(source), arrays.at(formulas, index), loops.splat(value, self.width)
+        first, kind, _ = self._kind(offset := memory.at(position), target.dtype)
+        if not self.width or kind == "dense":
+            roomy = whole and memory.padded is not None and LANE in position[memory.padded].free
+            context.write(
+                memory.base, first, value, None if roomy and self.width <= context.machine.lanes else self.count
+            )
+        else:
+            context.write(memory.base, loops.splat(self._spread(offset, i64), self.width), value, self.count)

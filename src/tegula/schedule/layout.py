@@ -1,0 +1,82 @@
+"""Where arrays lie in memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tegula.ir import arrays, polynomial, scalar
+from tegula.ir.accesses import everywhere, is_source, reached
+from tegula.ir.assumptions import Assumptions
+from tegula.ir.expr import AXES, ZERO, Expr, Shape, const
+from tegula.types.dtypes import DType, f64
+
+LINE = 64  # bytes of a cache line
+_FIXED_PITCH = 512  # a scratch axis that cannot be longer gets all this room, so that its stride is a constant
+
+
+class Memory(NamedTuple):
+    """An array's first element is `offset` bytes past `base`.
+
+    In scratch memory the axis `padded` has room for whole vectors, so the last one needs no mask.
+    """
+
+    base: Expr
+    offset: Expr
+    strides: Shape
+    padded: int | None = None
+
+    def at(self, index: Shape) -> Expr:
+        return sum((position * stride for position, stride in zip(index, self.strides)), self.offset)
+
+
+def dense_strides(dtype: DType, shape: Shape) -> Shape:
+    return tuple(scalar.product(shape[axis + 1 :]) * dtype.size for axis in range(len(shape)))
+
+
+def round_up(size: Expr, multiple: int) -> Expr:
+    return scalar.cdiv(size, multiple) * multiple
+
+
+def last_long_axis(shape: Shape) -> int | None:
+    return max((axis for axis, size in enumerate(shape) if size.hi > 1), default=None)
+
+
+def room(shape: Shape, multiples: dict[int, int]) -> Shape:
+    """The shape of a scratch array's memory: each size rounded up, and constant where that wastes little."""
+    small = scalar.product(const(size.hi) for size in shape if size.hi <= _FIXED_PITCH).hi <= 1 << 17
+    sizes = [const(size.hi) if small and size.hi <= _FIXED_PITCH else size for size in shape]
+    return tuple(round_up(size, multiples.get(axis, 1)) for axis, size in enumerate(sizes))
+
+
+def byte_size(dtype: DType, shape: Shape) -> Expr:
+    """The bytes of a dense array, or more than any machine has if that number overflows."""
+    size = scalar.product(shape) * dtype.size
+    if polynomial.is_exact(size) and 0 <= size.lo <= size.hi < 1 << 60:
+        return size
+    estimate = const(dtype.size, f64)
+    for extent in shape:
+        estimate *= scalar.cast(extent, f64)
+    return scalar.select(estimate < 2.0**60, size, 1 << 60)
+
+
+def step_kind(step: Expr, dtype: DType, assumptions: Assumptions) -> str:
+    """What a step in bytes from lane to lane is: "dense", "same", "strided", or "unknown" until run time."""
+    if step is ZERO:
+        return "same"
+    dense = assumptions.decide(scalar.eq(step, dtype.size))
+    if dense is None:
+        return "unknown"
+    return "dense" if dense else "same" if assumptions.decide(scalar.eq(step, 0)) else "strided"
+
+
+def is_contiguous(x: Expr, axis: int, assumptions: Assumptions) -> bool:
+    """Whether a step along an axis of `x` is a step to the next element in the largest array that it reads."""
+    reads = [(part, access.index) for part, access in reached(x, everywhere(x.shape)) if is_source(part)]
+    if not reads or x.shape[axis].hi <= 1:
+        return False
+    source, index = max(reads, key=lambda read: sum(entry is not ZERO for entry in read[1]))
+    strides = arrays.members(source)[0].strides if source.op != "flat" else None
+    step = polynomial.coefficient(
+        Memory(ZERO, ZERO, strides or dense_strides(source.dtype, source.shape)).at(index), AXES[axis]
+    )
+    return step is not None and step_kind(step, source.dtype, assumptions) == "dense"

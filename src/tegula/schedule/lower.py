@@ -1,0 +1,178 @@
+"""Walks a function whose arrays have been fused and tiled, and writes its loop IR."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tegula.ir import arrays, loops, scalar
+from tegula.ir.accesses import Role, contains, everywhere, reached
+from tegula.ir.expr import ZERO, Buffer, Expr, Var, index_var, nodes
+from tegula.ir.stmt import Function, Let, Print, Region, Stmt, Store, Task, defined, needed, walk, written
+from tegula.schedule import costs, layout
+from tegula.schedule.context import SLACK, Context
+from tegula.schedule.elements import Elements
+from tegula.schedule.machine import Machine
+from tegula.schedule.outer_products import Reuse
+from tegula.schedule.planning import Plan
+from tegula.schedule.products import product, result_multiples
+from tegula.schedule.sweeps import Output, sweep
+
+
+def to_loops(function: Function, machine: Machine) -> Function:
+    """The function in the loop IR. It yields a word for each scalar result, and an address and sizes for a tensor."""
+    lowering = _Lowering(function, machine)
+    body = lowering.body(function.body)
+    words: list[Expr | None] = []
+    for value in filter(None, function.body.yields):
+        words += [lowering.memory[value].base, *value.shape] if isinstance(value, Buffer) else [value]
+    return dataclasses.replace(function, params=(), body=Region(body.body, tuple(words)))
+
+
+class _Lowering(Context):
+    def __init__(self, function: Function, machine: Machine) -> None:
+        super().__init__(function.assumptions, machine)
+        self.results = set(function.body.yields)
+        for param in function.params:
+            self.memory[param] = layout.Memory(param.address or ZERO, ZERO, param.strides or ())
+        statements = list(walk(function.body.body))
+        parts = nodes([expr for stmt in statements for expr in stmt.uses])
+        self.dense = {member for part in parts if part.op == "flat" for member in arrays.members(part)}
+        self.multiples: dict[Expr, dict[int, int]] = {}  # of the buffers that products write straight into
+        for stmt in statements:
+            if isinstance(stmt, Let | Store) and stmt.value and stmt.value.op == "dot":
+                if isinstance(stmt, Let) or stmt.whole:
+                    buffer = stmt.var if isinstance(stmt, Let) else arrays.unview(stmt.target)[0]
+                    self.multiples.setdefault(buffer, result_multiples(self, stmt.value))
+        self.reuses: dict[Expr, Reuse] = {}
+
+    def body(self, region: Region) -> Region:
+        waiting = list(region.body)
+        needs = {stmt: needed([stmt]) for stmt in waiting}
+        with self.region() as lowered:
+            owned: list[Var] = []
+            while waiting:
+                self.location = waiting[0].location
+                group = _take_group(waiting)
+                self._statement(group)
+                owned += [var for stmt in group for var in stmt.defines if isinstance(var, Buffer)]
+                for buffer in [var for var in owned if not any(var in needs[stmt] for stmt in waiting)]:
+                    owned.remove(buffer)
+                    self.release(buffer)
+        lowered.yields = region.yields
+        return lowered
+
+    def _statement(self, group: list[Stmt]) -> None:
+        stmt = group[0]
+        if isinstance(stmt, Let) and isinstance(stmt.var, Buffer):
+            lets = [let for let in group if isinstance(let, Let)]
+            for let in lets:
+                self._allocate(let.var)
+            self._compute([Output(let.var, let.value, whole=True) for let in lets if let.value])
+        elif isinstance(stmt, Let) and stmt.value:
+            self.emit(Let(stmt.var, Elements(self).value(stmt.value, ())))
+        elif isinstance(stmt, Store):
+            self._compute([Output(stmt.target, stmt.value, stmt.whole)])
+        elif isinstance(stmt, Print):
+            self._print(stmt)
+        elif isinstance(stmt, Task):
+            self._kernel(stmt)
+        else:
+            self.emit(stmt.replace(**{name: self.body(getattr(stmt, name)) for name in stmt.REGIONS}))
+
+    def _allocate(self, buffer: Expr) -> None:
+        if buffer in self.results:
+            base = self.reserve(layout.byte_size(buffer.dtype, buffer.shape), None)
+            self.memory[buffer] = layout.Memory(base, ZERO, layout.dense_strides(buffer.dtype, buffer.shape))
+        elif self.arena is None or buffer in self.dense:
+            self.multiples.pop(buffer, None)
+            self.place(buffer)
+        else:
+            self.place(buffer, self.multiples.get(buffer) or self.row_multiples(buffer.shape))
+
+    def _compute(self, outputs: list[Output]) -> None:
+        if not outputs:
+            return
+        target, value, whole = outputs[0]
+        if value.op != "dot":
+            sweep(self, outputs)
+        elif whole and self.multiples.get(arrays.unview(target)[0]) == result_multiples(self, value):
+            product(self, target, value, self.reuses.get(value))
+        else:
+            with self.scratch(value.dtype, value.shape, result_multiples(self, value)) as buffer:
+                product(self, buffer, value, self.reuses.get(value))
+                sweep(self, [Output(target, buffer, whole)])
+
+    def _print(self, stmt: Print) -> None:
+        words: list[Expr] = []
+        for value in stmt.values:
+            memory = self.memory.get(value)
+            words += [memory.base + memory.offset, *value.shape, *memory.strides] if memory else [value]
+        kinds = tuple((value.dtype, len(value.shape) if value in self.memory else None) for value in stmt.values)
+        self.emit(loops.Show(stmt.message, kinds, tuple(words)))
+
+    def _kernel(self, task: Task) -> None:
+        host, self.plan, self.arena, setup = self.plan, Plan(), Var("arena"), Region()
+        order = self._block_order(task, setup)
+        count = scalar.product(task.counts)
+        block = rest = index_var("block", count)  # type: Expr
+        with self.region() as body:
+            for position, (index, size) in reversed(list(enumerate(order))):
+                size = scalar.maximum(size, 1)
+                self.emit(Let(index, rest % size if position else rest))
+                rest //= size
+            body.body += self.body(task.body).body
+        assert isinstance(block, Var)
+        kernel = loops.Kernel(
+            count, costs.nanoseconds(task), self.plan.arena_size + SLACK, self.arena, block, setup, body
+        )
+        self.plan, self.arena, self.location = host, None, task.location
+        self.emit(kernel)
+
+    def _block_order(self, task: Task, setup: Region) -> list[tuple[Var, Expr]]:
+        """The grid's axes, slowest first: blocks that pack the same right operand follow one another."""
+        changing = (defined([task]) - set(task.indices)) | written([task])
+        values = [stmt.value for stmt in walk([task]) if isinstance(stmt, Let | Store) and stmt.value]
+        axes, slow = list(zip(task.indices, task.counts)), None
+        self.reuses = {}
+        for dot in (value for value in values if value.op == "dot" and changing.isdisjoint(value.args[1].free)):
+            own = [(index, count) for index, count in axes if index in dot.args[1].free]
+            key = arrays.linear([index for index, _ in own], tuple(count for _, count in own))
+            self.reuses[dot], slow = Reuse(key, setup), own if slow is None else slow
+        return sorted(axes, key=lambda axis: axis not in (slow or ()))
+
+
+def _take_group(waiting: list[Stmt]) -> list[Stmt]:
+    """Removes the first statement, and later reductions that can share its sweep."""
+    group = [first := waiting.pop(0)]
+    if not _is_swept(first):
+        return group
+    assert isinstance(first, Let) and first.value
+    shape = Output(first.var, first.value).swept.shape
+    axes = first.value.attr[1] if first.value.op == "reduce" else None
+    unavailable: set[Var] = {first.var} if axes else set()
+    for stmt in waiting[:_LOOKAHEAD]:
+        if isinstance(stmt, Let) and _is_swept(stmt) and stmt.value and stmt.value.op == "reduce":
+            (x,), access = stmt.value.args, everywhere(shape)
+            if x.shape == shape and axes in (None, stmt.value.attr[1]) and unavailable.isdisjoint(x.free):
+                reads = [found for part, found in reached(x, access) if part is first.var]
+                in_step = all(found.index == access.index and found.role <= Role.ELEMENT for found in reads)
+                if in_step and (reads or not x.buffers.isdisjoint(first.value.buffers)):
+                    axes = stmt.value.attr[1]
+                    group.append(stmt)
+                    waiting.remove(stmt)
+        if not isinstance(stmt, Let | Store):
+            break
+        unavailable |= {*stmt.defines, *stmt.writes}
+    return group
+
+
+_LOOKAHEAD = 8
+
+
+def _is_swept(stmt: Stmt) -> bool:
+    return (
+        isinstance(stmt, Let)
+        and isinstance(stmt.var, Buffer)
+        and bool(stmt.value)
+        and not contains(stmt.value, "dot", "concat")
+    )  # type: ignore[arg-type]

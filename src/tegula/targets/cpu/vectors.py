@@ -1,0 +1,208 @@
+"""Register vectors on x86-64 and AArch64."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tegula.ir import loops, scalar
+from tegula.ir.expr import Expr, const
+from tegula.targets.llvm.function import Value
+from tegula.targets.llvm.operations import element_type
+from tegula.targets.llvm.statements import Statements
+from tegula.types.dtypes import DType, bf16, bool_, f16, f32, i8, i16, i32, integer
+
+
+class Vectors(Statements):
+    """LLVM splits a wide vector into registers by itself, except for the processor's own intrinsics."""
+
+    declarations: dict[str, None]
+
+    @property
+    def is_arm(self) -> bool:
+        return self.machine.triple.startswith(("aarch64", "arm64"))
+
+    def _ramp(self, expr: Expr) -> Value:
+        lanes = ", ".join(str(self.value(const(lane, expr.dtype))) for lane in range(loops.lanes(expr)))
+        return Value(self.type_of(expr), f"<{lanes}>")
+
+    def shuffled(self, a: Value, b: Value, order: Sequence[int]) -> Value:
+        mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
+        return self.pure(f"<{len(order)} x {a.type.split()[-1]}", f"shufflevector {a}, {b}, {mask}", a, b)
+
+    def _shuffle(self, expr: Expr) -> Value:
+        return self.shuffled(self.value(expr.args[0]), self.value(expr.args[1]), expr.attr)
+
+    def _fold(self, expr: Expr) -> Value | Expr:
+        (x,) = expr.args
+        while (lanes := loops.lanes(x)) > max(loops.lanes(expr), 1):
+            low, high = (loops.shuffle(x, x, range(at, at + lanes // 2)) for at in (0, lanes // 2))
+            x = scalar.apply(expr.attr, low, high)
+        return x if expr.shape else self._lane(self.value(x), 0, expr.dtype)
+
+    def _lane(self, x: Value, lane: int, dtype: DType) -> Value:
+        return self.pure(element_type(dtype), f"extractelement {x}, i32 {lane}", x)
+
+    def _by_register(self, expr: Expr, step: int, write: Callable[..., Value]) -> Value:
+        """Applies `write` to `step` lanes of the operands at a time."""
+        operands, lanes = self.operands(expr), loops.lanes(expr)
+        if lanes == step:
+            return write(*operands)
+        parts = [write(*(self.shuffled(x, x, range(at, at + step)) for x in operands)) for at in range(0, lanes, step)]
+        while len(parts) > 1:
+            step *= 2
+            parts = [self.shuffled(a, b, range(step)) for a, b in zip(parts[::2], parts[1::2])]
+        return parts[0]
+
+    def _scalef(self, expr: Expr) -> Value:
+        step, letter = min(512 // expr.dtype.bits, loops.lanes(expr)), "s" if expr.dtype is f32 else "d"
+        bits = step * expr.dtype.bits
+        rest = [Value(f"i{max(step, 8)}", "-1"), *[Value("i32", "4")] * (bits == 512)]
+        name = f"llvm.x86.avx512.mask.scalef.p{letter}.{bits}"
+        return self._by_register(expr, step, lambda x, n: self.call(x.type, name, x, n, x, *rest))
+
+    def _multiply_add(self, expr: Expr) -> Value | Expr:
+        packed, lanes = expr.attr, self.machine.lanes
+        if packed is expr.dtype:
+            return super()._multiply_add(expr)
+        kind = f"<{lanes * 4 // packed.size} x {'bfloat' if packed is bf16 else element_type(packed)}>"
+
+        def write(total: Value, *words: Value) -> Value:
+            a, b = (self.convert("bitcast", word, kind) for word in words)
+            if packed is i16:
+                name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[lanes]
+                return self.instruction("add", total, self.call(total.type, f"llvm.x86.{name}", a, b))
+            x86 = f"x86.avx512.vpdpbusd.{32 * lanes}" if packed is i8 else "x86.avx512bf16.dpbf16ps.512"
+            arm = "aarch64.neon.sdot" if packed is i8 else "aarch64.neon.bfdot"
+            return self.call(total.type, f"llvm.{arm if self.is_arm else x86}", total, a, b)
+
+        return self._by_register(expr, lanes, write)
+
+    def _cast(self, expr: Expr) -> Value | Expr:
+        (x,), lanes = expr.args, loops.lanes(expr)
+        pair, half = (x.dtype, expr.dtype), self.type(i16, lanes).replace("i16", "half")
+        if pair == (f16, f32) and (self.is_arm or self.machine.has("f16c")):
+            return self.convert("fpext", self.convert("bitcast", self.value(x), half), self.type_of(expr))
+        if pair == (f32, f16) and (self.is_arm or self.machine.has("f16c")):
+            return self.convert("bitcast", self.convert("fptrunc", self.value(x), half), self.type_of(expr))
+        if pair == (f32, bf16) and lanes >= 16 and self.machine.has("avx512bf16"):
+            return self._to_bf16(expr)
+        return super()._cast(expr)
+
+    def _to_bf16(self, expr: Expr) -> Value:
+        """The instruction flushes subnormals, so a vector that has any goes the long way."""
+        x, lanes = self.value(expr.args[0]), loops.lanes(expr)
+        subnormal = self.call(self.type(bool_, lanes), "llvm.is.fpclass", x, Value("i32", str(0x90)))
+
+        def native() -> list[Value]:
+            rounded = self.convert("fptrunc", x, f"<{lanes} x bfloat>")
+            return [self.convert("bitcast", rounded, self.type_of(expr))]
+
+        return self.branch(self._any(subnormal, lanes), lambda: [self._general_cast(expr)], native, rare=True)[0]
+
+    def _general_cast(self, expr: Expr) -> Value:
+        made = super()._cast(expr)
+        return self.value(made) if isinstance(made, Expr) else made
+
+    def _any(self, mask: Value, lanes: int) -> Value:
+        if not lanes:
+            return mask
+        return self.instruction("icmp ne", self.convert("bitcast", mask, f"i{lanes}"), Value("", "0"), "i1")
+
+    def _rarely(self, expr: Expr) -> Value:
+        condition, _, usual = expr.args
+        lanes = loops.lanes(expr)
+        fast, needed = self.value(usual, lanes), self._any(self.value(condition), loops.lanes(condition))
+        return self.branch(needed, lambda: [self.value(scalar.select(*expr.args), lanes)], lambda: [fast], rare=True)[0]
+
+    def by_library(self, expr: Expr) -> Value:
+        kind, operands, lanes = element_type(expr.dtype), self.operands(expr), loops.lanes(expr)
+        name = expr.op + "f" * (expr.dtype is f32)
+        self.declarations[f"declare {kind} @{name}({', '.join([kind] * len(operands))})"] = None
+        if not lanes:
+            return self.call(kind, name, *operands)
+        result = Value(self.type_of(expr), "poison")
+        for lane in range(lanes):
+            value = self.call(kind, name, *(self._lane(x, lane, expr.dtype) for x in operands))
+            result = self.pure(result.type, f"insertelement {result}, {value}, i32 {lane}", result, value)
+        return result
+
+    def _mask(self, lanes: int, count: Expr | None) -> Value:
+        return self.value(const(True, bool_) if count is None else loops.ramp(lanes) < scalar.cast(count, i32), lanes)
+
+    def _has_masks(self, dtype: DType) -> bool:
+        return self.machine.lanes == 16 or (self.machine.lanes == 8 and dtype.bits >= 32)
+
+    def _staged(
+        self, count: Expr, lanes: int, part: Callable[[], list[Value]], whole: Callable[[], list[Value]]
+    ) -> list[Value]:
+        """Without masks, a vector that is not whole goes through the stack, element by element."""
+        return self.branch(self.value(count < lanes), part, whole, rare=True)
+
+    def _copy(
+        self, dtype: DType, count: Expr, source: Callable[[Value], Value], target: Callable[[Value], Value]
+    ) -> None:
+        kind, limit = f"i{dtype.bits}", self.value(count)
+
+        def step(params: list[Value]) -> tuple[list[Value], Value]:
+            value = self.effect(kind, f"load {kind}, {source(params[0])}, align 1")
+            self.effect("void", f"store {value}, {target(params[0])}, align 1")
+            lane = self.instruction("add", params[0], Value("i64", "1"))
+            return [lane], self.instruction("icmp slt", lane, limit, "i1")
+
+        self.loop(self.value(count > 0), [Value("i64", "0")], step)
+
+    def _lane_address(self, pointer: Value, dtype: DType) -> Callable[[Value], Value]:
+        if pointer.type == "ptr":
+            return lambda lane: self.pointer(pointer, [self.instruction("mul", lane, self.value(const(dtype.size)))])
+        table = self.alloca(8 * int(pointer.type[1:].split()[0]))
+        self.effect("void", f"store {pointer}, {table}, align 8")
+        return lambda lane: self.effect("ptr", f"load ptr, {self._lane_address(table, integer(64))(lane)}")
+
+    def load(self, dtype: DType, lanes: int, pointer: Value, count: Expr | None) -> Value:
+        kind, scattered = self.type(dtype, lanes), pointer.type != "ptr"
+        if count is None and not scattered:
+            return self.effect(kind, f"load {kind}, {pointer}, align 1")
+        if self._has_masks(dtype) and (dtype.bits >= 32 or not scattered):
+            operands = f"{pointer.type} align 1 {pointer.name}, {self._mask(lanes, count)}, {kind} zeroinitializer"
+            return self.effect(kind, f"call {kind} @llvm.masked.{'gather' if scattered else 'load'}({operands})")
+
+        def staged() -> list[Value]:
+            stage = self.alloca(lanes * dtype.size)
+            self.effect("void", f"store {kind} zeroinitializer, {stage}")
+            self._copy(
+                dtype, count or const(lanes), self._lane_address(pointer, dtype), self._lane_address(stage, dtype)
+            )
+            return [self.load(dtype, lanes, stage, None)]
+
+        if scattered or count is None:
+            return staged()[0]
+        return self._staged(count, lanes, staged, lambda: [self.load(dtype, lanes, pointer, None)])[0]
+
+    def store(self, value: Expr, pointer: Value, count: Expr | None) -> None:
+        x, dtype, lanes, scattered = self.value(value), value.dtype, loops.lanes(value), pointer.type != "ptr"
+
+        def plain(to: Value) -> list[Value]:
+            self.effect("void", f"store {x}, {to}, align 1")
+            return []
+
+        def staged() -> list[Value]:
+            plain(stage := self.alloca(lanes * dtype.size))
+            self._copy(
+                dtype, count or const(lanes), self._lane_address(stage, dtype), self._lane_address(pointer, dtype)
+            )
+            return []
+
+        if scattered:
+            staged()
+        elif count is None:
+            plain(pointer)
+        elif self._has_masks(dtype):
+            self.effect(
+                "void", f"call void @llvm.masked.store({x}, ptr align 1 {pointer.name}, {self._mask(lanes, count)})"
+            )
+        else:
+            self._staged(count, lanes, staged, lambda: plain(pointer))
+
+    def Prefetch(self, stmt: loops.Prefetch) -> None:
+        pointer = self.address(stmt.base, stmt.offset)
+        self.effect("void", f"call void @llvm.prefetch({pointer}, i32 0, i32 {4 - stmt.level}, i32 1)")
