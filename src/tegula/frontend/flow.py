@@ -184,6 +184,8 @@ class Flow:
         else:
             try:
                 self._roll(Iteration(i64.high, lambda _: None, True), lambda _: self.branch(test(), body, finish))
+                if frame.names[BREAK] is False and VALUE in frame.names:
+                    frame.names[RETURN] = True  # nothing else ends this loop
             except NotConstantError:
                 del builder.doomed[doomed:]
                 unroll(lambda: True)
@@ -229,7 +231,7 @@ class Flow:
             return False  # only scalars change, and unrolled they may stay constants
         for name in after.keys() - head.keys():
             certain = name == VALUE or (count.lo > 0 and name not in frame.partial)
-            head[name] = merge.widen(UNSET, after[name]) if certain else _ONE_PATH
+            head[name] = merge.introduce(after[name]) if certain else _ONE_PATH
         head = {name: head[name] for name in [*before, *after]}
         builder.location = location
         inits = self._flows(merge, head, before)

@@ -52,6 +52,14 @@ class Merge:
             return unusable or (a if all(new is old for new, old in zip(widened, held)) else refilled(a, widened))
         return a if a is b or (isinstance(a, str) and a == b) else _differs(a, b)
 
+    def introduce(self, value: Value) -> Value:
+        """What stands for a name that a loop's body is the first to set. It shares no variable with another name."""
+        fresh = Merge(self.is_loop)
+        fresh.local = self.local | self.own
+        value = fresh.widen(UNSET, value)
+        self.own |= fresh.own
+        return value
+
     def _scalars(self, a: Value, b: Value) -> Value:
         if not isinstance(a, Expr) and type(a) is type(b) and repr(a) == repr(b):
             return a

@@ -71,10 +71,10 @@ class Assumptions:
         if expr.op in ("min", "max", "select"):
             return scalar.apply("min" if expr.op == "min" else "max", *map(self.ceiling, expr.args[-2:]))
         if expr.op == "poly" and polynomial.is_exact(expr):
-            parts = [polynomial.total({factors: scale}) for factors, scale in polynomial.terms(expr).items()]
-            bound = sum((part if self.knows(part) else const(part.hi) for part in parts), const(0))
-            if polynomial.is_exact(bound):
-                return bound
+            terms = polynomial.terms(expr)
+            known = {factors: scale for factors, scale in terms.items() if all(map(self.knows, factors))}
+            _, most = polynomial.bounds({factors: scale for factors, scale in terms.items() if factors not in known})
+            return polynomial.total(polynomial.added(known, {(): most}))
         return const(expr.hi)
 
     def _narrow(self, condition: Expr, holds: bool) -> None:

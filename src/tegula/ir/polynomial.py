@@ -37,7 +37,7 @@ def total(parts: Terms) -> Expr:
     args = tuple(sorted({factor for factors in parts for factor in factors}, key=_order))
     at = {arg: position for position, arg in enumerate(args)}
     attr = tuple(sorted([(tuple([at[factor] for factor in factors]), scale) for factors, scale in parts.items()]))
-    return node("poly", args, i64, (), attr, _bounds(parts))
+    return node("poly", args, i64, (), attr, bounds(parts))
 
 
 def added(a: Terms, b: Terms, sign: int = 1) -> Terms:
@@ -56,7 +56,8 @@ def multiplied(a: Terms, b: Terms) -> Terms:
     return result
 
 
-def _bounds(parts: Terms) -> tuple[int, int]:
+def bounds(parts: Terms) -> tuple[int, int]:
+    """The least and the greatest true sum of these terms, which may lie outside i64."""
     lo = hi = 0
     for factors, scale in parts.items():
         least = most = scale
@@ -95,7 +96,7 @@ def proves_le(a: Expr, b: Expr, gap: int = 0, effort: int = 3) -> bool:
     if a.lo + gap > b.hi or a.dtype is not i64 or a.shape or b.shape or not effort:
         return False
     related = not a.free.isdisjoint(b.free)
-    if related and is_exact(a) and is_exact(b) and _bounds(added(terms(b), terms(a), -1))[0] >= gap:
+    if related and is_exact(a) and is_exact(b) and bounds(added(terms(b), terms(a), -1))[0] >= gap:
         return True
     effort -= 1
     if isinstance(a, Var):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,10 @@ class Evaluator:
         return self._known[expr]
 
     def shape(self, expr: Expr) -> tuple[int, ...]:
-        return tuple(int(self(size)) for size in expr.shape)
+        shape = tuple(int(self(size)) for size in expr.shape)
+        if math.prod(max(size, 1) for size in shape) * 8 > sys.maxsize:  # NumPy cannot even describe it
+            raise MemoryError
+        return shape
 
     def _at(self, formula: Expr, position: list[Any]) -> Any:
         """A formula in `AXES`."""

@@ -51,10 +51,7 @@ class _Machine:
     def _fresh(self, var: Var, value: Any) -> Any:
         if not isinstance(var, Buffer):
             return var.dtype.numpy.type(0 if value is None else value)
-        try:
-            buffer = np.empty(Evaluator(self.variables).shape(var), var.dtype.numpy)
-        except ValueError:
-            raise MemoryError from None
+        buffer = np.empty(Evaluator(self.variables).shape(var), var.dtype.numpy)
         if value is not None:
             corner: list[Any] = [slice(size) for size in np.shape(value)]
             buffer[(*corner, ...)] = value

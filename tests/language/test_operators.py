@@ -1,0 +1,346 @@
+"""Each operator against NumPy or PyTorch, on tensors and on ragged tiles."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tegula as tg
+
+SHAPE = 5, 19
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 1.5, 2.5, -2.5, math.inf, -math.inf, math.nan, 1e30, -1e-30]
+NUMERIC = [tg.i8, tg.i16, tg.i32, tg.i64, tg.u8, tg.u16, tg.u32, tg.u64, tg.f16, tg.bf16, tg.f32, tg.f64]
+
+
+def sample(dtype, seed=0, shape=SHAPE):
+    rng, numpy = np.random.default_rng(seed), dtype.numpy
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return np.where(rng.random(shape) < 0.3, rng.choice(SPECIAL, shape), rng.normal(0, 3, shape)).astype(numpy)
+    if dtype is tg.bool:
+        return rng.random(shape) < 0.5
+    limits = np.iinfo(numpy)
+    edges = np.array([limits.min, limits.max, limits.max - 1], numpy)
+    return np.where(rng.random(shape) < 0.2, rng.choice(edges, shape), rng.integers(-9, 70, shape).astype(numpy))
+
+
+def assert_same(got, expected, rtol=0, name=""):
+    expected = np.asarray(expected)
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape), name
+    if tg.DType(got.dtype).is_float:
+        np.testing.assert_allclose(
+            got.astype(np.float64), expected.astype(np.float64), rtol, 1e-37 * bool(rtol), err_msg=name
+        )
+    else:
+        np.testing.assert_array_equal(got, expected, name)
+
+
+@pytest.fixture(params=["tensor", "tile"])
+def compare(request, jit):
+    """Runs a table of (function, reference) as one program, on tensors or on tiles with room to spare."""
+    on_tiles = request.param == "tile"
+
+    def run(table, *operands, rtol=0):
+        functions = [function for function, _ in table]
+
+        @jit
+        def program(operands):
+            values = [tg.load(x, [0, 0], [8, 24]) if on_tiles else x for x in operands]
+            return [function(*values) for function in functions]
+
+        with np.errstate(all="ignore"):
+            for number, (got, (function, reference)) in enumerate(zip(program(operands), table, strict=True)):
+                assert_same(got, reference(*operands), rtol, f"row {number}: {function.__name__}")
+
+    return run
+
+
+def rounded(reference):
+    """Computes narrow floats in f32, and rounds once."""
+
+    def function(*operands):
+        dtype = operands[0].dtype
+        if not tg.DType(dtype).is_float or dtype.itemsize > 2:
+            return reference(*operands)
+        made = reference(*(x.astype(np.float32) for x in operands))
+        return made.astype(dtype) if made.dtype == np.float32 else made
+
+    return function
+
+
+ARITHMETIC = [
+    *[(tg.add, np.add), (tg.sub, np.subtract), (tg.mul, np.multiply)],
+    *[(tg.maximum, np.maximum), (tg.minimum, np.minimum)],
+    (lambda a, b: tg.neg(a), lambda a, b: -a),
+    (lambda a, b: tg.abs(a), lambda a, b: abs(a)),
+    (lambda a, b: tg.relu(a), lambda a, b: np.maximum(a, 0)),
+    (lambda a, b: tg.clamp(a, 1, 5), lambda a, b: np.clip(a, 1, 5)),
+    (lambda a, b: tg.clamp(a, high=b), np.minimum),
+    (lambda a, b: tg.pow(a, 2), lambda a, b: a * a),
+    (lambda a, b: tg.isnan(a), lambda a, b: np.isnan(a)),
+    (lambda a, b: tg.select(a < b, a, 7), lambda a, b: np.where(a < b, a, 7)),
+    (lambda a, b: tg.cmp(a, b, 1), np.not_equal),
+    *[(lambda a, b: a == b, np.equal), (lambda a, b: a <= b, np.less_equal)],
+    *[(lambda a, b: a > b, np.greater), (lambda a, b: 3 >= b, lambda a, b: b <= 3)],  # noqa: SIM300
+]
+BITWISE = [(tg.and_, np.bitwise_and), (tg.or_, np.bitwise_or), (tg.xor, np.bitwise_xor)]
+BITWISE += [(lambda a, b: tg.not_(a), lambda a, b: ~a)]
+
+
+def by_python(function):
+    """On Python's integers, wrapped to the operands' dtype."""
+
+    def reference(a, b):
+        values = [function(x, y) % 2**64 for x, y in zip(a.ravel().tolist(), b.ravel().tolist())]
+        return np.array(values, np.uint64).astype(a.dtype).reshape(a.shape)
+
+    return reference
+
+
+INTEGER = [
+    (tg.floordiv, by_python(lambda x, y: x // y)),
+    (tg.rem, by_python(lambda x, y: x % y)),
+    (tg.cdiv, by_python(lambda x, y: -(-x // y))),
+    (tg.shl, by_python(lambda x, y: x << y if 0 <= y < 64 else 0)),
+    (tg.shr, by_python(lambda x, y: x >> (y if 0 <= y < 64 else 64))),
+    (lambda a, b: a**5, by_python(lambda x, y: x**5)),
+    (tg.div, lambda a, b: a.astype(np.float32) / b.astype(np.float32)),
+    (lambda a, b: a * 0.5, lambda a, b: a.astype(np.float32) * 0.5),
+    (lambda a, b: tg.floor(a), lambda a, b: a),
+]
+FLOAT = [
+    *[(tg.div, np.divide), (tg.rem, np.mod)],
+    (lambda a, b: tg.floor(a), lambda a, b: np.floor(a)),
+    (lambda a, b: tg.ceil(a), lambda a, b: np.ceil(a)),
+    (lambda a, b: tg.round(a), lambda a, b: np.rint(a)),
+    (lambda a, b: tg.sqrt(a), lambda a, b: np.sqrt(a)),
+    (lambda a, b: a * 0.1, lambda a, b: a * 0.1),
+]
+
+
+@pytest.mark.parametrize("dtype", NUMERIC, ids=str)
+def test_elementwise(compare, dtype):
+    a, b = sample(dtype, 1), sample(dtype, 2)
+    if dtype.is_integer:
+        b[b == 0] = 1
+        a[0, 0], b[0, 0] = dtype.low, -1 if dtype.low else 1
+    table = ARITHMETIC + (FLOAT if dtype.is_float else BITWISE + INTEGER)
+    compare([(function, rounded(reference)) for function, reference in table], a, b)
+
+
+def test_bools(compare):
+    table = [*BITWISE, (tg.add, np.add), (tg.mul, np.multiply), (tg.maximum, np.maximum), (tg.cmp, np.equal)]
+    table += [(lambda a, b: a < b, np.less), (lambda a, b: tg.where(a, 1.5, 0), lambda a, b: a * np.float32(1.5))]
+    table += [(lambda a, b: tg.amax(a, 1), lambda a, b: a.any(1)), (lambda a, b: tg.amin(a, 0), lambda a, b: a.all(0))]
+    table += [(lambda a, b: tg.sum(a), lambda a, b: a.sum(dtype=np.int32))]
+    compare(table, sample(tg.bool, 1), sample(tg.bool, 2))
+
+
+def test_functions_of_floats(compare):
+    names = ["exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "rsqrt", "sigmoid"]
+    pairs = [(getattr(tg, name), getattr(torch, name)) for name in names] + [(tg.recip, torch.reciprocal)]
+    pairs += [(lambda x: abs(x) ** 0.3, lambda x: abs(x) ** 0.3), (lambda x: 2**x, torch.exp2)]
+    pairs += [(lambda x: x // 0.75, lambda x: x // 0.75)]
+    table = [
+        (ours, lambda x, theirs=theirs: theirs(torch.tensor(x).double()).float().numpy()) for ours, theirs in pairs
+    ]
+    compare(table, sample(tg.f32), rtol=1e-6)
+
+
+def test_promotion_follows_torch():
+    types = {tg.bool: torch.bool, tg.u8: torch.uint8, tg.i8: torch.int8, tg.i16: torch.int16, tg.i32: torch.int32}
+    types |= {
+        tg.i64: torch.int64,
+        tg.f16: torch.half,
+        tg.bf16: torch.bfloat16,
+        tg.f32: torch.float,
+        tg.f64: torch.double,
+    }
+    add = tg.jit(lambda a, b: a + b).on("interpret")
+    for left, right in itertools.product(types, [*types, 1, 1.5, True]):
+        a, b = (torch.ones(2, dtype=types[x]) if isinstance(x, tg.DType) else x for x in (left, right))
+        if {left, right} == {tg.f16, tg.bf16}:
+            with pytest.raises(tg.DTypeError, match="cast"):
+                add(a, b)
+        else:
+            torch.testing.assert_close(add(a, b), a + b)
+
+
+def test_narrow_floats_round_only_at_casts_stores_returns_and_products(jit):
+    @jit
+    def steps(x):
+        nudged, stored = x + 2**-10, tg.create_tensor(x.shape, x.dtype)
+        stored[...] = nudged
+        return [(y - x) * 2**10 for y in (nudged, tg.cast(nudged, x.dtype), stored)], nudged @ x
+
+    differences, product = steps(np.ones(1, tg.bf16.numpy))
+    assert [float(y[0]) for y in differences] == [1, 0, 0]
+    assert (product, product.dtype) == (1, np.float32)
+
+
+def test_casts(compare):
+    def saturated(x):
+        return np.clip(np.nan_to_num(x), -128, 127).astype(np.int8)
+
+    table = [(lambda x: tg.cast(x, tg.i8), saturated), (lambda x: tg.cast(x, tg.bool), lambda x: x != 0)]
+    table += [(lambda x: tg.cast(x, np.float16), np.float16), (lambda x: tg.cast(x, "float64"), np.float64)]
+    table += [(lambda x: tg.cast(tg.cast(x, tg.i8), tg.u8), lambda x: saturated(x).astype(np.uint8))]
+    compare(table, sample(tg.f32))
+
+
+def reductions(dtype):
+    wide = np.int32 if dtype.is_integer and dtype.bits < 32 else dtype.numpy
+    references = {
+        "sum": lambda x, *axis, **keep: x.sum(*axis, dtype=wide, **keep),
+        "prod": lambda x, *axis, **keep: x.prod(*axis, dtype=wide, **keep),
+        "max": np.max,
+        "min": np.min,
+        "argmax": lambda x, *axis, **keep: x.argmax(*axis, **keep).astype(np.int32),
+        "argmin": lambda x, *axis, **keep: x.argmin(*axis, **keep).astype(np.int32),
+    }
+    for name, f in references.items():
+        general = getattr(tg, {"max": "amax", "min": "amin"}.get(name, name))
+        yield getattr(tg, f"row_{name}"), lambda x, f=f: f(x, -1, keepdims=True)
+        yield getattr(tg, f"col_{name}"), lambda x, f=f: f(x, 0, keepdims=True)
+        yield general, f
+    yield lambda x: tg.sum(x, (1, 0), keepdims=True), lambda x: x.sum(dtype=wide, keepdims=True)
+    yield lambda x: tg.argmin(x, -2), lambda x: x.argmin(0).astype(np.int32)
+
+
+@pytest.mark.parametrize("dtype", [tg.i8, tg.u32, tg.i64, tg.f32, tg.f64], ids=str)
+def test_reductions(compare, dtype):
+    x = sample(dtype)
+    if dtype.is_float:
+        x = np.random.default_rng(0).choice([-1, 0.5, 1, 2], SHAPE).astype(dtype.numpy)
+        x[1, 17], x[2, 3] = math.nan, -math.inf
+    compare(list(reductions(dtype)), x)
+
+
+def test_nan_and_ties_in_extremes(compare):
+    x = np.array([[math.nan, math.inf, 0], [math.inf, math.nan, math.nan], [5, 9, 9]], np.float32)
+    maxima, positions = np.float32([[math.nan], [math.nan], [9]]), np.int32([[0], [1], [1]])
+    compare([(tg.row_max, lambda x: maxima), (tg.row_argmax, lambda x: positions)], x)
+
+
+def test_empty_reductions_give_their_identity(compare):
+    identities = {tg.row_sum: 0.0, tg.row_prod: 1.0, tg.row_max: -math.inf, tg.row_min: math.inf}
+    table = [(f, lambda x, value=value: np.full((5, 1), value, np.float32)) for f, value in identities.items()]
+    table += [(tg.row_argmax, lambda x: np.full((5, 1), -1, np.int32)), (tg.mean, lambda x: np.float32("nan"))]
+    table += [(tg.col_sum, lambda x: np.empty((1, 0), np.float32)), (tg.exp, np.exp)]
+    compare(table, np.empty((5, 0), np.float32))
+
+
+def test_sums_are_wider_than_narrow_floats(jit):
+    total, mean = jit(lambda x: (tg.cast(tg.sum(x), tg.f32), tg.mean(x, 0)))(np.ones(5001, tg.bf16.numpy))
+    assert (total, mean, mean.dtype) == (5001, 1, tg.bf16.numpy)
+
+
+def test_rearranging(compare):
+    table = [
+        (tg.transpose, np.transpose),
+        (lambda x: tg.permute(x[None], [2, 0, 1]), lambda x: x[None].transpose(2, 0, 1)),
+        (lambda x: tg.concat([x, x[:, ::-3], x[:, :0]]), lambda x: np.hstack([x, x[:, ::-3]])),
+        (lambda x: tg.concat([x[-1:], x], 0), lambda x: np.vstack([x[-1:], x])),
+        (lambda x: tg.slice(x, [3, 2], [4, 4]), lambda x: x[3:7, 2:6]),
+        (lambda x: x[..., None, -2][1:], lambda x: x[..., None, -2][1:]),
+        (lambda x: x.T.mT[1, 2, ...], lambda x: x[1, 2, ...]),
+        (lambda x: x[0] * tg.dim(x, -1) + tg.read(x, [1, 2]), lambda x: x[0] * 19 + x[1, 2]),
+        (lambda x: tg.reshape(x[:4, :6], [3, -1, 2]), lambda x: x[:4, :6].reshape(3, -1, 2)),
+        (lambda x: x[:4, 1:7].T.reshape(24), lambda x: x[:4, 1:7].T.reshape(24)),
+        (lambda x: tg.assemble(x + 0, x[:2, :3] * 0 - 1, [1, 4]), lambda x: np.where(np.isin(x, x[1:3, 4:7]), -1, x)),
+    ]
+    compare(table, np.arange(95, dtype=np.int32).reshape(SHAPE))
+
+
+def test_gathers(compare):
+    x, at = sample(tg.f32), np.random.default_rng(0).integers(0, 5, SHAPE).astype(np.int16)
+    padded = np.pad(x, [(2, 9), (0, 0)], constant_values=7)
+    table = [
+        (tg.gather, lambda x, at: np.take_along_axis(x, at, -1)),
+        (lambda x, at: tg.gather(x, at[:, :1], 0), lambda x, at: np.take_along_axis(x, at[:, :1], 0)),
+        (lambda x, at: tg.gather(x, at * 3 - 2, 0, pad=7), lambda x, at: np.take_along_axis(padded, at * 3, 0)),
+        (tg.gather_row, lambda x, at: x[at]),
+        (lambda x, at: x[at[0]], lambda x, at: x[at[0]]),
+        (lambda x, at: tg.gather_row(x, at[1] * 3 - 2, pad=7), lambda x, at: padded[at[1] * 3]),
+    ]
+    compare(table, x, at)
+
+
+@pytest.mark.parametrize("dtype", [tg.i8, tg.u8, tg.i32, tg.i64, tg.f16, tg.bf16, tg.f32, tg.f64, tg.f8e4m3fn], ids=str)
+def test_products(compare, dtype):
+    wide = dtype.numpy if dtype.bits >= 32 else np.float32 if dtype.is_float else np.int32
+    a, b = np.random.default_rng(0).integers(-8, 9, (2, *SHAPE)).astype(dtype.numpy)
+    table = [
+        (lambda a, b: a @ b.T, lambda a, b: a @ b.T),
+        (lambda a, b: tg.matmul(a, b, a_trans=True), lambda a, b: a.T @ b),
+        (lambda a, b: tg.matmul(a, b, b_trans=True, out_dtype=tg.f64), lambda a, b: np.float64(a @ b.T)),
+        (lambda a, b: tg.matmul_acc(a @ a.T, a, b.T, precision="tf32"), lambda a, b: a @ a.T + a @ b.T),
+        (lambda a, b: a[:, None] @ b.T, lambda a, b: a[:, None] @ b.T),
+        (lambda a, b: a @ b[0], lambda a, b: a @ b[0]),
+        (lambda a, b: a[:, 0] @ b, lambda a, b: a[:, 0] @ b),
+        (lambda a, b: a[0] @ b[1], lambda a, b: a[0] @ b[1]),
+    ]
+    compare([(ours, lambda a, b, f=f: f(a.astype(wide), b.astype(wide))) for ours, f in table], a, b)
+
+
+def test_f32_products_are_true_f32(jit):
+    x = np.full((40, 40), 1 + 2**-12, np.float32)
+    assert (jit(lambda a, b: a @ b)(x, np.eye(40, dtype=np.float32)) == 1.000244140625).all()
+
+
+def test_creation(jit):
+    @jit
+    def make(m, n, diagonal):
+        filled = tg.full([m, n], 1.5), tg.full(m, n), tg.full([], True), tg.full([n], 2**63, tg.u64)
+        masks = tg.tri([m, n], diagonal=diagonal), tg.tri([m, n], True, diagonal)
+        return *filled, *masks, tg.arange(n), tg.arange(m, tg.f32)
+
+    for m, n, diagonal in (3, 20, 0), (20, 3, -2), (0, 4, 1), (2, 2, 2**63 - 1):
+        filled = np.full((m, n), 1.5, np.float32), np.full(m, n), np.True_, np.full(n, 2**63, np.uint64)
+        above = np.arange(n) - np.arange(m)[:, None]
+        counted = np.arange(n, dtype=np.int32), np.arange(m, dtype=np.float32)
+        for got, expected in zip(make(m, n, diagonal), (*filled, above <= diagonal, above >= diagonal, *counted)):
+            assert_same(got, expected)
+
+
+def test_writes_are_as_in_numpy(jit):
+    def change(x: tg.Mut[tg.Tensor]):
+        x[1:] = x[:-1]
+        x[:, ::-1] += x
+        row, copy = x[2], x[2] + 0
+        row *= 3
+        x[..., 0] = 7
+        x[0, -1] -= x[1, 1]
+        x[3] = copy
+        x[:4, :4] = x[:4, :4].T
+        x.reshape(-1)[::7] = -1
+        alias = copy
+        copy += 1
+        return alias
+
+    got, expected = (np.arange(95, dtype=np.int32).reshape(SHAPE) for _ in range(2))
+    assert_same(jit(change)(got), change(expected))
+    assert_same(got, expected)
+
+
+def test_stores_convert_within_a_kind(jit):
+    @jit
+    def convert(x, floats: tg.Mut[tg.Tensor], integers: tg.Mut[tg.Tensor]) -> tg.Tensor[tg.f64]:
+        floats[...] = x / 3
+        integers[...] = x
+        tg.write(integers, [0], -5)
+        return x / 4
+
+    x, floats, integers = np.array([1, 300]), np.zeros(2, np.float16), np.zeros(2, np.int8)
+    assert_same(convert(x, floats, integers), x / 4)
+    assert_same(floats, np.float16(x / 3))
+    assert_same(integers, np.int8([-5, 44]))
+
+
+def test_spellings():
+    assert tg.load is tg.tile.load and tg.add is tg.tensor.add and tg.where is tg.select
+    assert tg.f32 is tg.FP32 is tg.DataType.kFloat32 is tg.DType("float32") is tg.DType(np.float32)
+    assert tg.bf16 is tg.BF16 is tg.DataType.kBFloat16 is tg.DType("bfloat16")
+    assert (tg.i8, tg.u32, tg.bool, tg.f8e4m3fn) == (tg.INT8, tg.UINT32, tg.BOOL, tg.FP8E4M3FN)
