@@ -1,5 +1,7 @@
 """Softmax at tensor level, and matmul and attention at tile level, for every kind of shape and layout."""
 
+# ruff: noqa: F821 - it takes the names of dimensions for types
+
 import itertools
 import math
 

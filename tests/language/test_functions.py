@@ -1,5 +1,7 @@
 """Helpers, closures, containers and constants, and tensors that control flow carries."""
 
+# ruff: noqa: F821 - it takes the names of dimensions for types
+
 import dataclasses
 import enum
 import functools

@@ -117,7 +117,7 @@ class Evaluator(Statements):
                 return self.returning(self.visit(source.tree.body))
             self.block(source.tree.body)
             self.unless_leaving(lambda: self.frame.names.update({RETURN: True, VALUE: self.returning(None)}))
-            return usable(self.frame.names[VALUE], f"the result of {source.tree.name}")
+            return usable(self.frame.names[VALUE], f"the result of {source.tree.name}", self.frame.last_return)
         finally:
             self._contracts.pop()
             self.frame = outer or self.frame

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import difflib
 import functools
 import inspect
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from tegula.catalog.tasks import Grid
 from tegula.catalog.values import Array, Value, constant_integer, describe, plain
 from tegula.frontend import python_builtins
 from tegula.frontend.arguments import Arguments
-from tegula.frontend.flow import Flow, usable
+from tegula.frontend.flow import STATEMENT_STEPS, Flow, usable
 from tegula.frontend.objects import Closure, Frame, Iteration, LocalList, Method, Record, Text, parts, weight
 from tegula.frontend.operators import arithmetic, compare, is_constant, negation, truth
 from tegula.frontend.sequences import append, check_length, extend, item_at, unrolled
@@ -68,7 +69,7 @@ class Expressions(Flow):
             value = getattr(self, type(node).__name__, self._unsupported)(node)
             is_built = isinstance(value, tuple | list | Record) and not isinstance(node, ast.Name | ast.Attribute)
             self.steps += 1 + (weight(value, limits.STEPS) if is_built else 0)
-            if self.steps + 10 * self.builder.emitted > limits.STEPS:
+            if self.steps + STATEMENT_STEPS * self.builder.emitted > limits.STEPS:
                 hint = "unroll and nest less: loop over a range, without indexing tuples by the loop's variable"
                 raise CompileError(f"the function takes more than {limits.STEPS} steps to compile", hint)
             return value
@@ -146,8 +147,11 @@ class Expressions(Flow):
             if stable or isinstance(owner, int | float | str | DType):
                 return getattr(owner, name)
             return self.arguments.capture(owner, name, False, ast.unparse(node))
-        what = f"the module {owner.__name__}" if isinstance(owner, ModuleType) else describe(owner)
-        raise CompileError(f"{what} has no attribute {name}")
+        if isinstance(owner, ModuleType):
+            close = [f"{ast.unparse(node.value)}.{other}" for other in difflib.get_close_matches(name, dir(owner))]
+            hint = f"did you mean {' or '.join(close)}?" if close else None
+            raise CompileError(f"the module {owner.__name__} has no attribute {name}", hint)
+        raise CompileError(f"{describe(owner)} has no attribute {name}")
 
     def Subscript(self, node: ast.Subscript) -> Value:
         return self.item(self.visit(node.value), self.visit(node.slice), node)

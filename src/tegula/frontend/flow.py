@@ -22,10 +22,11 @@ from tegula.ir.expr import Buffer, Expr, Var, index_var
 from tegula.ir.stmt import If, Loop, Region, Task, defined
 from tegula.types import limits
 from tegula.types.dtypes import i64
-from tegula.types.errors import CompileError, NotConstantError
+from tegula.types.errors import CompileError, Location, NotConstantError
 
 CONTINUE, BREAK, RETURN, VALUE, FINISHED = "$continue", "$break", "$return", "$value", "$finished"
 STAYING = {CONTINUE: False, BREAK: False, RETURN: False}
+STATEMENT_STEPS = 10
 
 Names = dict[str, Value]
 Body = Callable[[Value], None]
@@ -53,6 +54,7 @@ class Flow:
         if len(self.builder.regions) > limits.NESTING:
             hint = "flatten the code; recursion must end on a compile-time constant"
             raise CompileError(f"branches and loops nest more than {limits.NESTING} deep here", hint)
+        self.steps += 2 * STATEMENT_STEPS
         frame, before = self.frame, self.frame.names
         frame.names = dict(names)
         try:
@@ -278,7 +280,7 @@ def _twin(var: Var) -> Var:
     return Var("r", var.dtype, (), var.lo, var.hi)
 
 
-def usable(value: Value, name: str) -> Value:
+def usable(value: Value, name: str, location: Location | None = None) -> Value:
     if isinstance(value, Unusable):
-        raise NotConstantError(f"{name} {value.reason}", value.hint)
+        raise NotConstantError(f"{name} {value.reason}", value.hint, location)
     return value

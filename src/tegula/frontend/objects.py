@@ -76,6 +76,7 @@ class Frame:
     names: dict[str, Value]
     mutable: frozenset[str] = frozenset()  # parameters that are `Mut`
     partial: set[str] = field(default_factory=set)  # names that a `break` or `continue` may have left unset
+    last_return: Location | None = None
 
 
 @dataclass(frozen=True, eq=False)

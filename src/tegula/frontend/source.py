@@ -98,7 +98,7 @@ def _matches(code: CodeType, text: str) -> Iterator[Source]:
     if not any(rewritten or other == code or _essence(other) == _essence(code) for other in twins):
         return
     spans = [(line, column) for line, _, column, end in code.co_positions() if end]
-    for tree in definitions:
+    for tree in reversed(definitions):  # inner lambdas first
         if isinstance(tree, ast.Lambda):
             body = tree.body
             within = all((body.lineno, body.col_offset) <= at < (body.end_lineno, body.end_col_offset) for at in spans)

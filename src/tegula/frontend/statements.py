@@ -92,7 +92,8 @@ class Statements(Expressions):
             self.assign(target, new)
 
     def Expr(self, node: ast.Expr) -> None:
-        self.visit(node.value)
+        if isinstance(self.visit(node.value), Grid):
+            raise CompileError("this task has no body", "write for i in tg.spmd(n): ..., or with tg.at(): ...")
 
     def Pass(self, node: ast.Pass) -> None:
         pass
@@ -123,6 +124,7 @@ class Statements(Expressions):
     def Return(self, node: ast.Return) -> None:
         value = self.returning(node.value and self.visit(node.value))
         self.frame.names.update({RETURN: True, VALUE: value})
+        self.frame.last_return = self.builder.location
 
     def Break(self, node: ast.Break) -> None:
         self.frame.names[BREAK] = True

@@ -20,7 +20,7 @@ from tegula.ir.assumptions import Assumptions
 from tegula.ir.builder import Builder
 from tegula.ir.expr import Buffer, Expr
 from tegula.ir.prune import prune
-from tegula.ir.stmt import Function, Let, walk
+from tegula.ir.stmt import Function, Let, walk, written
 from tegula.types import limits
 from tegula.types.errors import CompileError, Error, InternalError
 
@@ -72,15 +72,19 @@ def _trace(program: Program, values: Mapping[str, Any], builder: Builder, argume
     builder.location = source.locate(source.tree)
     evaluator = Evaluator(builder, arguments)
     value = evaluator.inline(program.function, source, names, program.annotations, arguments.sizes)
+    builder.location = evaluator.frame.last_return or builder.location
     yields: dict[Expr, Expr] = {}
     result = _result(value, builder, arguments, yields)
     body = builder.regions[0]
     body.yields = tuple(yields.values())
     name = program.function.__name__
-    function = prune(Function(name, tuple(arguments.record), tuple(arguments.params), body, builder.assumptions))
+    function = Function(name, tuple(arguments.record), tuple(arguments.params), body, builder.assumptions)
+    if stored := written(body.body):  # a store to a carried copy looks dead, and is just what the check is for
+        check_aliases(prune(function, stored), evaluator.carried_tiles, builder.read_only)
+    function = prune(function)
     if sum(1 for _ in walk(function.body.body)) > limits.STATEMENTS:
-        raise CompileError(f"the function has more than {limits.STATEMENTS} statements", "unroll less, or split it")
-    check_aliases(function, evaluator.carried_tiles, builder.read_only)
+        message = f"the function has more than {limits.STATEMENTS} statements"
+        raise CompileError(message, "unroll less, or split it", program.location)
     return Traced(function, patterns, arguments.captures, result)
 
 

@@ -10,9 +10,9 @@ from tegula.ir.expr import Expr, Var
 from tegula.ir.stmt import Function, If, Let, Loop, Region, Stmt, Store, Task
 
 
-def prune(function: Function) -> Function:
-    """The function without dead statements and dead carried values."""
-    live: set[Var] = set(function.params)
+def prune(function: Function, kept: Iterable[Var] = ()) -> Function:
+    """The function without dead statements and dead carried values. The variables that are `kept` count as used."""
+    live: set[Var] = {*function.params, *kept}
     _need(live, function.body.yields)
     count = -1
     while count != len(live):  # what a loop needs late in its body can make its start live
