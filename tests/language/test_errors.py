@@ -1,5 +1,7 @@
 """A wrong program gives a short error at the user's line, with the remedy."""
 
+# ruff: noqa: F821 - it takes the names of dimensions for types
+
 import inspect
 import itertools
 import math

@@ -79,6 +79,11 @@ def test_a_function_from_a_string(jit, monkeypatch):
     assert jit(scope["f"])(1) == 2
 
 
+def test_importing_leaves_out_what_is_slow_to_import():
+    script = "import sys, tegula; print(*{'ml_dtypes', 'torch', 'rich', 'typer'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
+
+
 def test_cells_of_ipython(target, tmp_path):
     cells = [
         "import math, tegula as tg",

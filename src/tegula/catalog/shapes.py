@@ -23,7 +23,7 @@ from tegula.catalog.values import (
     operator,
     result,
 )
-from tegula.ir import arrays, polynomial, scalar
+from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
 from tegula.ir.expr import AXES, TRUE, ZERO, Expr, Shape, const
 from tegula.types import limits
@@ -129,7 +129,12 @@ def _regrouped(x: Array, start: int, old: Shape, new: Shape, axes: list[Axis]) -
     long = [k for k, size in enumerate(old) if size.value != 1]
     indices = [*before, *(position if [k] == long[-1:] else ZERO for k in range(len(old))), *after]
     if len(long) > 1:
-        x = Array(_merged(x.expr, [start + k for k in long]) or _flat_copy(x.expr), x.dtype, x.axes, x.is_tile)
+        x = Array(
+            arrays.merged(x.expr, [start + k for k in long], current().assumptions.decide) or _flat_copy(x.expr),
+            x.dtype,
+            x.axes,
+            x.is_tile,
+        )
     return x.viewed(axes, indices)
 
 
@@ -137,17 +142,3 @@ def _flat_copy(x: Expr) -> Expr:
     copy = current().hold(x)
     current().read_only[copy] = _COPIED
     return arrays.view(arrays.flat(copy), x.shape, [arrays.linear(AXES, x.shape)])
-
-
-def _merged(x: Expr, numbers: list[int]) -> Expr | None:
-    """`x` as a view of flat memory, if there the last of these axes can run on through the others."""
-    root, indices = arrays.unview(x)
-    decide = current().assumptions.decide
-    if not arrays.is_memory(x) or (root.op != "flat" and not decide(arrays.is_dense(root))):
-        return None
-    offset = arrays.linear(indices, root.shape)
-    steps = [polynomial.coefficient(offset, AXES[k]) for k in numbers]
-    for outer, inner, k in zip(steps, steps[1:], numbers[1:]):
-        if outer is None or inner is None or not decide(scalar.eq(outer, inner * x.shape[k])):
-            return None
-    return arrays.view(root if root.op == "flat" else arrays.flat(root), x.shape, [offset])

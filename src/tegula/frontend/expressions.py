@@ -149,8 +149,8 @@ class Expressions(Flow):
             return self.arguments.capture(owner, name, False, ast.unparse(node))
         if isinstance(owner, ModuleType):
             close = [f"{ast.unparse(node.value)}.{other}" for other in difflib.get_close_matches(name, dir(owner))]
-            hint = f"did you mean {' or '.join(close)}?" if close else None
-            raise CompileError(f"the module {owner.__name__} has no attribute {name}", hint)
+            suggestion = f"did you mean {' or '.join(close)}?" if close else None
+            raise CompileError(f"the module {owner.__name__} has no attribute {name}", suggestion)
         raise CompileError(f"{describe(owner)} has no attribute {name}")
 
     def Subscript(self, node: ast.Subscript) -> Value:

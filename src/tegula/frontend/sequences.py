@@ -134,4 +134,5 @@ def _whole_tensor_like(x: Value, first: Value) -> bool:
     if not isinstance(x, Array) or x.is_tile or not isinstance(x.expr, Buffer):
         return False
     alike = (x.dtype, x.expr.dtype, x.rank) == (first.dtype, first.expr.dtype, first.rank)
-    return alike and all(current().assumptions.decide(scalar.eq(*sizes)) for sizes in zip(x.extents, first.extents))
+    decide = current().assumptions.decide
+    return alike and all(a is b or decide(scalar.eq(a, b)) for a, b in zip(x.extents, first.extents))

@@ -96,6 +96,21 @@ def is_dense(buffer: Expr) -> Expr:
     return functools.reduce(Expr.__and__, conditions, TRUE)
 
 
+def merged(x: Expr, axes: Sequence[int], decide: Callable[[Expr], bool | None]) -> Expr | None:
+    """`x` as a view of flat memory, if there the last of these axes can run on through the others."""
+    root, indices = unview(x)
+    if not is_memory(x):
+        return None
+    offset = linear(indices, root.shape)
+    steps = [polynomial.coefficient(offset, AXES[k]) for k in axes]
+    for outer, inner, k in zip(steps, steps[1:], axes[1:]):
+        if outer is None or inner is None or not decide(scalar.eq(outer, inner * x.shape[k])):
+            return None
+    if root.op == "flat":
+        return x
+    return view(flat(root), x.shape, [offset]) if decide(is_dense(root)) else None
+
+
 def members(source: Expr) -> list[Buffer]:
     """The buffers that a buffer, a pick, or the flat form of one can stand for."""
     if source.op == "flat":

@@ -23,6 +23,8 @@ def apply(op: str, *operands: Operand) -> Expr:
     dtype = next((operand.dtype for operand in typed if isinstance(operand, Expr)), i64)
     args = tuple([operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands])
     shape = next((arg.shape for arg in args if arg.shape), ())
+    if op in ("eq", "ne") and args[0].order < args[1].order:  # one form for both orders, with a constant last
+        args = args[::-1]
     if dtype is i64 and not shape and (simpler := _index_arithmetic(op, args)):
         return simpler
     result = bool_ if op in semantics.COMPARISONS else dtype

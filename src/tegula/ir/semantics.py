@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tegula.types.dtypes import DType, f32
@@ -73,7 +72,7 @@ def convert(x: Any, dtype: DType) -> Any:
         if source.computed is not f32:
             x = _round_to_odd(x)
         if dtype.bits == 8:
-            most = np.float32(ml_dtypes.finfo(dtype.numpy).max)
+            most = np.float32(dtype.finfo.max)
             x = np.clip(x, -most, most)
     return x.astype(dtype.numpy)
 

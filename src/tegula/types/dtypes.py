@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib
 from typing import Any, ClassVar
 
-import ml_dtypes
 import numpy as np
 
 from tegula.types.errors import DTypeError
@@ -18,18 +20,35 @@ class DType:
     name: str
     kind: str  # "b"ool, "i"nt, "u"nsigned or "f"loat
     bits: int
-    numpy: np.dtype[Any]
+    numpy_name: str
     low: int  # the range of an integer type or bool
     high: int
 
     def __new__(cls, name: object) -> DType:
         if isinstance(name, DType):
             return name
-        try:
-            return cls._known[np.dtype(name) if isinstance(name, type) else name]
-        except (KeyError, TypeError):
-            names = " ".join(dict.fromkeys(dtype.name for dtype in cls._known.values()))
-            raise DTypeError(f"{name!r} is not an element type of Tegula", f"use one of: {names}") from None
+        with contextlib.suppress(KeyError, TypeError):
+            key = np.dtype(name) if isinstance(name, type) else name
+            if key not in cls._known and isinstance(key, np.dtype) and (named := cls._known[key.name]).numpy == key:
+                cls._known[key] = named
+            return cls._known[key]
+        names = " ".join(dict.fromkeys(dtype.name for dtype in cls._known.values()))
+        raise DTypeError(f"{name!r} is not an element type of Tegula", f"use one of: {names}")
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = np.dtype(getattr(self._library, self.numpy_name))
+        return dtype
+
+    @property
+    def finfo(self) -> Any:
+        """A float type's limits, as `np.finfo` gives them."""
+        return self._library.finfo(self.numpy)
+
+    @property
+    def _library(self) -> Any:
+        """`ml_dtypes` takes several times as long to import as NumPy, so it waits until one of its types is used."""
+        return np if hasattr(np, self.numpy_name) else importlib.import_module("ml_dtypes")
 
     @property
     def size(self) -> int:
@@ -61,31 +80,30 @@ class DType:
         return DType, (self.name,)
 
 
-def _define(name: str, kind: str, scalar: Any) -> DType:
+def _define(name: str, kind: str, bits: int, numpy_name: str) -> DType:
     dtype = object.__new__(DType)
-    dtype.name, dtype.kind, dtype.numpy = name, kind, np.dtype(scalar)
-    dtype.bits = 8 * dtype.numpy.itemsize
+    dtype.name, dtype.kind, dtype.bits, dtype.numpy_name = name, kind, bits, numpy_name
     dtype.low = -(1 << dtype.bits - 1) if kind == "i" else 0
     dtype.high = 1 if kind == "b" else dtype.low + (1 << dtype.bits) - 1
-    DType._known.update({name: dtype, dtype.numpy: dtype, scalar.__name__: dtype})
+    DType._known.update({name: dtype, numpy_name: dtype})
     return dtype
 
 
-bool_ = _define("bool", "b", np.bool_)
-i8 = _define("i8", "i", np.int8)
-i16 = _define("i16", "i", np.int16)
-i32 = _define("i32", "i", np.int32)
-i64 = _define("i64", "i", np.int64)
-u8 = _define("u8", "u", np.uint8)
-u16 = _define("u16", "u", np.uint16)
-u32 = _define("u32", "u", np.uint32)
-u64 = _define("u64", "u", np.uint64)
-f16 = _define("f16", "f", np.float16)
-bf16 = _define("bf16", "f", ml_dtypes.bfloat16)
-f32 = _define("f32", "f", np.float32)
-f64 = _define("f64", "f", np.float64)
-f8e4m3fn = _define("f8e4m3fn", "f", ml_dtypes.float8_e4m3fn)
-f8e5m2 = _define("f8e5m2", "f", ml_dtypes.float8_e5m2)
+bool_ = _define("bool", "b", 8, "bool")
+i8 = _define("i8", "i", 8, "int8")
+i16 = _define("i16", "i", 16, "int16")
+i32 = _define("i32", "i", 32, "int32")
+i64 = _define("i64", "i", 64, "int64")
+u8 = _define("u8", "u", 8, "uint8")
+u16 = _define("u16", "u", 16, "uint16")
+u32 = _define("u32", "u", 32, "uint32")
+u64 = _define("u64", "u", 64, "uint64")
+f16 = _define("f16", "f", 16, "float16")
+bf16 = _define("bf16", "f", 16, "bfloat16")
+f32 = _define("f32", "f", 32, "float32")
+f64 = _define("f64", "f", 64, "float64")
+f8e4m3fn = _define("f8e4m3fn", "f", 8, "float8_e4m3fn")
+f8e5m2 = _define("f8e5m2", "f", 8, "float8_e5m2")
 
 
 class DataType:
