@@ -112,7 +112,7 @@ def attention(q, keys, values, start, group):
 
 
 @tg.jit
-def forward(tokens: tg.Tensor[tg.i32, ("T",)], start: int, weights: Weights, state: tg.Mut[State]) -> int:
+def forward(tokens: tg.Tensor[tg.i32], start: int, weights: Weights, state: tg.Mut[State]) -> int:
     """Appends `tokens` to the `start` positions that the cache holds, and returns the likeliest next token."""
     T, H, KV, D = tokens.shape[0], weights.heads, weights.kv_heads, weights.head_dim
     dtype, group = weights.embedding.dtype, H // KV

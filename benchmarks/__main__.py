@@ -1,0 +1,57 @@
+"""Checks Tegula's results, times it against its peers and the hardware floor, and prints a Markdown table."""
+
+import argparse
+import ctypes
+import platform
+import sys
+
+import llvmlite.binding as llvm
+import torch
+
+import tegula as tg
+from benchmarks import floors, model, operators, startup, table
+from benchmarks.contest import Options, WrongResult
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def be_fair_to_peers() -> None:
+    torch.set_num_threads(len(floors.CORES))
+    torch.set_grad_enabled(False)
+    if platform.libc_ver()[0] == "glibc":  # keep freed blocks, so that temporaries cost no page faults
+        for setting in M_TRIM_THRESHOLD, M_MMAP_THRESHOLD:
+            ctypes.CDLL(None).mallopt(setting, 1 << 30)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("words", nargs="*", help="run the cases whose name holds any of these words or quoted phrases")
+    parser.add_argument("--quick", action="store_true", help="skip torch.compile and other slow peers")
+    parser.add_argument("--awkward", action="store_true", help="add neighbouring and awkward sizes")
+    parser.add_argument("--rounds", type=int, help="turns for each contender (default: 5, or 3 with --quick)")
+    args = parser.parse_intermixed_args()
+    rounds = args.rounds if args.rounds is not None else 3 if args.quick else 5
+    if rounds < 1:
+        parser.error("--rounds must be at least 1")
+    options = Options(args.quick, args.awkward)
+    cases = {name: build for group in (operators, model, startup) for name, build in group.cases(options)}
+    chosen = [name for name in cases if not args.words or any(word in name for word in args.words)]
+    if not chosen:
+        parser.error("no case has such a name. The cases are:\n  " + "\n  ".join(cases))
+    be_fair_to_peers()
+    note = "; --quick, so the fastest peer may be missing" if args.quick else ""
+    print(f"{llvm.get_host_cpu_name()}, {len(floors.CORES)} cores, torch {torch.__version__}, best of {rounds}{note}\n")
+    print(table.HEADER, flush=True)
+    failed = False
+    for name in chosen:
+        try:
+            row = table.row(name, cases[name]().run(rounds))
+        except (WrongResult, tg.Error) as error:
+            row, failed = table.failure(name, error), True
+            print(error, file=sys.stderr)
+        print(row, flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

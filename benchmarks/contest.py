@@ -1,0 +1,115 @@
+"""How contenders are checked, timed and judged."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+Probe = Callable[[], float]
+"""Takes one measurement, in seconds."""
+
+PAUSE = 0.1  # lets one pool's threads stop spinning before the next contender starts
+TURN = 0.15  # seconds of repeated calls in one measurement
+HOPELESS = 4  # a peer this many times slower than the best gets no further turns
+NEAR_FLOOR = 0.9
+
+
+class WrongResult(Exception):
+    """A contender's result differs from the reference, so its time means nothing."""
+
+
+@dataclass(frozen=True)
+class Options:
+    quick: bool
+    awkward: bool
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A ratio to the fastest peer. Coming near the floor meets it too; with `and_floor`, both are needed."""
+
+    ratio: float = 0
+    and_floor: bool = False
+
+    def is_met(self, ratio: float, share: float) -> bool:
+        return (all if self.and_floor else any)([ratio >= self.ratio, share >= NEAR_FLOOR])
+
+    def __str__(self) -> str:
+        parts = [f"{self.ratio:.3g}x"] * bool(self.ratio) + [f"{NEAR_FLOOR:.0%} of floor"] * self.and_floor
+        return " and ".join(parts)
+
+
+@dataclass
+class Contest:
+    tegula: Probe
+    peers: dict[str, Probe]
+    goal: Goal | None
+    floors: list[Probe] = field(default_factory=list)  # each is a bound, so the largest is the floor
+    tokens: int = 0  # if given, times are shown as tokens per second
+    absent: list[str] = field(default_factory=list)  # peers that are not installed
+
+    def run(self, rounds: int) -> "Outcome":
+        """Takes turns, so that a noisy spell hits everyone alike, and keeps the best time of each."""
+        best = dict.fromkeys([self.tegula, *self.peers.values(), *self.floors], math.inf)
+        for turn in range(rounds):
+            fastest = min((best[peer] for peer in self.peers.values()), default=math.inf)
+            for probe in best:
+                if turn < 2 or probe not in self.peers.values() or best[probe] <= HOPELESS * fastest:
+                    time.sleep(PAUSE)
+                    best[probe] = min(best[probe], probe())
+        peers = {name: best[probe] for name, probe in self.peers.items()}
+        return Outcome(self, best[self.tegula], peers, max((best[probe] for probe in self.floors), default=0))
+
+
+@dataclass
+class Outcome:
+    contest: Contest
+    tegula: float
+    peers: dict[str, float]
+    floor: float
+
+
+Cases = Iterator[tuple[str, Callable[[], Contest]]]
+"""Names, each with a function that makes the inputs, checks the results and returns the contest."""
+
+
+def timed(function: Callable[..., object], *args: object, per: int = 1) -> Probe:
+    """The best time of a call, divided by `per`. Short calls are timed in batches of about a millisecond."""
+
+    def batch(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            function(*args)
+        return (time.perf_counter() - start) / count
+
+    def probe() -> float:
+        best = batch(1)
+        deadline = time.perf_counter() + TURN
+        while best < TURN and time.perf_counter() < deadline:
+            best = min(best, batch(math.ceil(1e-3 / best)))
+        return best / per
+
+    return probe
+
+
+@contextlib.contextmanager
+def without_mkldnn() -> Iterator[None]:
+    """PyTorch's own kernels, which beat oneDNN's on a single row."""
+    torch.backends.mkldnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = True
+
+
+def check(who: str, result: torch.Tensor, reference: torch.Tensor, tolerance: float) -> None:
+    """Each element must be within `tolerance` of its own size plus the typical size of its row."""
+    if result.shape != reference.shape:
+        raise WrongResult(f"{who} gave the shape {list(result.shape)}, not {list(reference.shape)}")
+    reference = reference.double()
+    scale = reference.abs() + reference.square().mean(-1, keepdim=True).sqrt()
+    if wrong := int((~((result.double() - reference).abs() <= tolerance * scale)).sum()):
+        raise WrongResult(f"{who} gave {wrong} wrong elements of {result.numel()}")
