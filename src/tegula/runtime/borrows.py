@@ -16,6 +16,11 @@ _WORK = 100_000  # candidates that an exact test may try: the problem is NP-comp
 Arrays = Mapping[TensorPattern, NDArray]
 
 
+def span(array: NDArray) -> tuple[int, int]:
+    """The range of addresses in which an array lies."""
+    return byte_bounds(array) if array.size else (0, 0)
+
+
 def _share(a: NDArray, b: NDArray) -> bool | None:
     """Whether two arrays have a byte in common, or `None` if that takes too long to tell."""
     try:
@@ -35,7 +40,7 @@ def _overlaps_itself(array: NDArray) -> bool:
 
 def _neighbours(arrays: Arrays) -> Iterator[tuple[TensorPattern, TensorPattern]]:
     """The pairs whose address ranges meet, a `Mut` one first."""
-    spans = sorted(((*byte_bounds(x), tensor) for tensor, x in arrays.items() if x.size), key=lambda span: span[0])
+    spans = sorted(((*span(x), tensor) for tensor, x in arrays.items() if x.size), key=lambda item: item[0])
     open_ranges: dict[bool, list[tuple[int, TensorPattern]]] = {False: [], True: []}
     for low, high, tensor in spans:
         for mutable in {True, not tensor.mutable}:
@@ -65,7 +70,7 @@ def endangered(arrays: Arrays, locate: Callable[[str], Location]) -> set[TensorP
 
 def set_aside(array: NDArray) -> NDArray:
     """A copy with the same strides, so that the same compiled code serves it. The gaps are never touched."""
-    low, high = byte_bounds(array)
+    low, high = span(array)
     try:
         memory = np.empty(high - low, np.uint8)
     except MemoryError:

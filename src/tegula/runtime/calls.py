@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tegula.frontend.arguments import Describe
 from tegula.frontend.patterns import (
     ConstPattern,
     Pattern,
@@ -26,11 +25,6 @@ from tegula.types.dtypes import i64
 from tegula.types.errors import DomainError, Location
 
 
-def traced_for(program: Program, values: Mapping[str, Any], describe: Describe = tensors.describe) -> Traced:
-    with compiling:
-        return trace(program, values, describe)
-
-
 def locate(program: Program, name: str) -> Location:
     """The parameter that holds a value with this name, such as `layers[0].weight`, or else the `def`."""
     with compiling:
@@ -46,12 +40,17 @@ def parts(pattern: Pattern) -> Mapping[Any, Pattern]:
     return pattern.fields if isinstance(pattern, RecordPattern) else {}
 
 
+def held(pattern: Pattern, value: Any) -> list[tuple[Pattern, Any]]:
+    """Each part of a container, with its pattern."""
+    return [(part, getattr(value, key) if isinstance(key, str) else value[key]) for key, part in parts(pattern).items()]
+
+
 def leaves(pattern: Pattern, value: Any) -> Iterator[tuple[Pattern, Any]]:
     """The tensors and run-time scalars of a value that fits `pattern`."""
     if isinstance(pattern, TensorPattern | ScalarPattern):
         yield pattern, value
-    for key, part in parts(pattern).items():
-        yield from leaves(part, getattr(value, key) if isinstance(key, str) else value[key])
+    for part in held(pattern, value):
+        yield from leaves(*part)
 
 
 def container(pattern: SequencePattern | RecordPattern, items: Iterable[Any]) -> Any:
@@ -106,7 +105,7 @@ def interpret(program: Program, values: Mapping[str, Any]) -> Any:
     from tegula.targets.interpret.execute import execute
 
     with compiling:
-        traced = traced_for(program, values)
+        traced = trace(program, values, tensors.describe)
         filled = Filled(program, arguments_of(traced, values))
         arrays = filled.arrays | {tensor: borrows.set_aside(filled.arrays[tensor]) for tensor in filled.endangered}
         for tensor, value in filled.objects.items():

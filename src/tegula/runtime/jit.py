@@ -1,4 +1,4 @@
-"""The `jit` decorator."""
+"""The `jit` decorator. All that a call needs is imported by the first call, so that `import tegula` stays quick."""
 
 from __future__ import annotations
 
@@ -6,21 +6,32 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tegula.frontend.program import Program
 from tegula.types.annotations import Const
-from tegula.types.errors import ArgumentError, LoweringError
+from tegula.types.errors import LoweringError
+
+if TYPE_CHECKING:
+    from tegula.runtime.callee import Callee
 
 TARGETS = ("cpu", "cuda", "interpret")
 
 
 def jit(function: Callable[..., Any]) -> Jitted:
     """Compiles `function` when it is first called, and again for arguments that the code so far does not serve."""
-    program = function.program if isinstance(function, Jitted) else Program(function, sys._getframe(1).f_locals)
-    return Jitted(program)
+    if isinstance(function, Jitted):
+        return function
+    return Jitted(Program(function, sys._getframe(1).f_locals), None, None, {}, Counter())
+
+
+def _known(target: str, origin: str = "") -> str:
+    if target not in TARGETS:
+        raise LoweringError(f"{origin}{target!r} is not a target", f"use one of: {' '.join(TARGETS)}")
+    return target
 
 
 class Jitted:
@@ -30,36 +41,77 @@ class Jitted:
     __slots__ = ("__call__", "__dict__", "__weakref__")
     __call__: Callable[..., Any]
 
-    def __init__(self, program: Program, target: str | None = None, arch: str | None = None) -> None:
+    def __init__(
+        self, program: Program, target: str | None, arch: str | None, bound: dict[str, Any], tally: Counter[str]
+    ) -> None:
         functools.update_wrapper(self, program.function)
-        self.program, self._target, self._arch = program, target, arch
-        self.__call__ = self._interpret
-        self.compilations = 0
+        self._program, self._target, self._arch, self._bound, self._tally = program, target, arch, bound, tally
+        self._on: dict[tuple[str, str | None], Jitted] = {}
+        left = [parameter for name, parameter in program.signature.parameters.items() if name not in bound]
+        self.__signature__ = program.signature.replace(parameters=left)
+        self.__call__ = self._first_call
+        if not bound:  # compiled code inlines what has a `program`, and would miss the bound arguments
+            self.program = program
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self
         if not (dataclasses.is_dataclass(instance) or isinstance(instance, tuple)):
-            self.program.annotations.setdefault(next(iter(self.program.signature.parameters), ""), Const[object])
+            self._program.annotations.setdefault(next(iter(self.__signature__.parameters), ""), Const[object])
         return MethodType(self, instance)
 
+    def __repr__(self) -> str:
+        return f"<jitted function {self._program.function.__qualname__}>"
+
+    def __reduce__(self) -> str:
+        """Pickles by name, as a function does."""
+        return self._program.function.__qualname__
+
+    @property
+    def compilations(self) -> int:
+        """How often this process has compiled the function, in any of its forms. Cache hits do not count."""
+        return self._tally["compilations"]
+
     def on(self, target: str, arch: str | None = None) -> Jitted:
-        """The same function, on one target."""
-        if target not in TARGETS:
-            raise LoweringError(f"{target!r} is not a target", f"use one of: {' '.join(TARGETS)}")
-        return Jitted(self.program, target, arch)
+        """The same function on one target, and for one instruction set."""
+        if (_known(target), arch) not in self._on:
+            self._on[target, arch] = Jitted(self._program, target, arch, self._bound, self._tally)
+        return self._on[target, arch]
 
-    def _values(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            given = self.program.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise ArgumentError(f"{self.program.function.__name__}: {error}", None, self.program.location) from None
-        given.apply_defaults()
-        return given.arguments
+    def bind(self, /, **values: Any) -> Jitted:
+        """A function of the other parameters. These arguments are checked now, and cost its calls next to nothing."""
+        bound = self._bound | self._callee().checked(values)
+        return Jitted(self._program, self._target, self._arch, bound, self._tally)
 
-    def _interpret(self, /, *args: Any, **kwargs: Any) -> Any:
-        from tegula.runtime.calls import interpret
+    def compile(self, /, *args: Any, target: str | None = None, arch: str | None = None, **kwargs: Any) -> Compiled:
+        """Compiles now, for tensor types or example tensors. The code need not be able to run on this machine."""
+        from tegula.runtime.dispatch import Dispatcher
 
-        if (self._target or os.environ.get("TEGULA_TARGET") or "interpret") != "interpret":
-            raise LoweringError("only the interpret target runs code so far")
-        return interpret(self.program, self._values(args, kwargs))
+        callee = self._callee()
+        target = _known(target or ("cuda" if self._target == "cuda" else "cpu"))
+        dispatcher = Dispatcher(callee, target, arch or self._arch)
+        return Compiled(dispatcher.call, dispatcher.compile(callee.values(args, kwargs)).text)
+
+    def _callee(self) -> Callee:
+        from tegula.runtime.callee import Callee
+
+        return Callee(self._program, self.__signature__, self._bound, self._tally)
+
+    def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        asked = self._target or os.environ.get("TEGULA_TARGET")
+        if _known(asked or "cpu", "TEGULA_TARGET=") == "interpret":
+            self.__call__ = self._callee().interpret
+        else:
+            from tegula.runtime.dispatch import Dispatcher
+
+            self.__call__ = Dispatcher(self._callee(), asked or "cpu", self._arch, falls_back=not asked).call
+        return self.__call__(*args, **kwargs)
+
+
+class Compiled:
+    """What `compile` returns. `text(stage)` shows the code as "ir", "loops", "llvm" or "asm"."""
+
+    __slots__ = ("__call__", "text")
+
+    def __init__(self, call: Callable[..., Any], text: Callable[[str], str]) -> None:
+        self.__call__, self.text = call, text

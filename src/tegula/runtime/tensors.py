@@ -91,6 +91,13 @@ def mark_written(value: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(value)
 
 
+def pin(value: Any) -> None:
+    """Keeps torch from moving a tensor's memory, as it does once NumPy has a view of it."""
+    if is_torch(value):
+        torch = sys.modules["torch"]
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(value.untyped_storage()).numpy()
+
+
 def dlpack_type(dtype: DType) -> int:
     """DLPack's code, width and lane count, as the 32 bits that hold them."""
     return _DLPACK_FLOATS.get(dtype, _DLPACK_KINDS[dtype.kind]) | dtype.bits << 8 | 1 << 16

@@ -1,0 +1,140 @@
+"""From a traced function to machine code, by way of this process's memory and the disk cache."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tegula.ir.expr import Expr, const, node
+from tegula.ir.printer import show
+from tegula.ir.stmt import Function, walk
+from tegula.runtime import cache
+from tegula.runtime.lock import compiling
+from tegula.schedule.machine import Machine
+from tegula.targets.cpu import abi
+from tegula.targets.cpu.machines import cpu_machine, runs_here
+from tegula.targets.llvm import toolchain
+from tegula.types import errors
+from tegula.types.dtypes import DType
+from tegula.types.errors import ArgumentError, LoweringError
+
+_KEPT = 256
+
+
+class BackEnd(NamedTuple):
+    """How a target is compiled for. `lower` imports the back end, which a cache hit never needs."""
+
+    machine: Machine
+    lower: Callable[[Function], abi.Lowered]
+    runs: bool
+
+
+def back_end(target: str, arch: str | None) -> BackEnd:
+    if target != "cpu":
+        raise LoweringError(f"the {target} target cannot compile", 'use target="cpu"')
+    machine = cpu_machine(arch)
+
+    def lower(function: Function) -> abi.Lowered:
+        from tegula.targets.cpu.lower import lower
+
+        return lower(function, machine)
+
+    return BackEnd(machine, lower, runs_here(machine))
+
+
+class Module:
+    """An entry of the cache: a line of JSON with the guards that lowering added and the sites, then object code."""
+
+    def __init__(self, content: bytes) -> None:
+        header, _, self._code = content.partition(b"\n")
+        self.guards, self.sites = json.loads(header)
+
+    @functools.cached_property
+    def library(self) -> Any:
+        from tegula.runtime.loader import runtime
+
+        return toolchain.load(self._code, [abi.ENTRY], runtime().imports)
+
+
+_modules: collections.OrderedDict[str, list[Module]] = collections.OrderedDict()  # the last used at the end
+
+
+class Build:
+    """A traced function on its way through a back end. Lowering changes the function, so all else is noted first."""
+
+    def __init__(self, function: Function, back_end: BackEnd) -> None:
+        self.function, self.back_end, self.ir = function, back_end, show(function)
+        self.compiled = False
+        self._given = len(function.assumptions.guards)
+        self._slots = {word: slot for slot, word in enumerate(function.record)}
+        located = [stmt.location for stmt in walk(function.body.body)]
+        self._locations = {location: position for position, location in enumerate(dict.fromkeys([None, *located]))}
+        known = [function.assumptions.knows(word) for word in function.record]
+        self._key = cache.key_for(self.ir, back_end.machine, known, [self._locations[each] for each in located])
+
+    @functools.cached_property
+    def lowered(self) -> abi.Lowered:
+        return self.back_end.lower(self.function)
+
+    def text(self, stage: str) -> str:
+        with compiling:
+            if stage == "asm":
+                return toolchain.assembly(self.lowered.llvm, self.back_end.machine)
+            if stage not in ("ir", "loops", "llvm"):
+                raise ArgumentError(f"{stage!r} is not a stage of compilation", "use one of: ir loops llvm asm")
+            return self.ir if stage == "ir" else str(getattr(self.lowered, stage))
+
+    def module(self) -> Module:
+        """The code that serves the call that was traced."""
+        kept = _modules[self._key] = _modules.pop(self._key, [])
+        if len(_modules) > _KEPT:
+            _modules.popitem(last=False)
+        if (found := next(filter(self._serves, kept), None)) is None:
+            found = next(filter(self._serves, map(Module, cache.read(self._key))), None) or self._compile()
+            kept[:] = [found, *kept][:_KEPT]
+        return found
+
+    def sites(self, module: Module) -> list[abi.Site]:
+        """A module's sites, at the locations of this trace."""
+        locations = list(self._locations)
+        return [
+            abi.Site(
+                error and getattr(errors, error), message, hint, locations[at], tuple((DType(t), n) for t, n in values)
+            )
+            for error, message, hint, at, values in module.sites
+        ]
+
+    def _compile(self) -> Module:
+        code = toolchain.object_code(self.lowered.llvm, self.back_end.machine)
+        guards = [self._encode(guard) for guard in self.function.assumptions.guards[self._given :]]
+        sites = [
+            [error and error.__name__, message, hint, self._locations.get(at, 0), [(t.name, n) for t, n in values]]
+            for error, message, hint, at, values in self.lowered.sites
+        ]
+        content = json.dumps([guards, sites]).encode() + b"\n" + code
+        cache.write(self._key, cache.key_for(guards), content)
+        self.compiled = True
+        return Module(content)
+
+    def _serves(self, module: Module) -> bool:
+        return all(self.function.assumptions.example(self._decode(guard)) for guard in module.guards)
+
+    def _encode(self, expr: Expr) -> Any:
+        if expr.op == "var":
+            return self._slots[expr]
+        return [expr.op, expr.dtype.name, expr.attr, *map(self._encode, expr.args)]
+
+    def _decode(self, code: Any) -> Expr:
+        if isinstance(code, int):
+            return self.function.record[code]
+        op, dtype, attr, *args = code
+        if op == "const":
+            return const(attr[0], DType(dtype))
+        return node(op, tuple(map(self._decode, args)), DType(dtype), (), _tuples(attr))
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

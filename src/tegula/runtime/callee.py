@@ -1,0 +1,70 @@
+"""What is called: a program, less the arguments that have been bound."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from tegula.frontend.arguments import Arguments, Describe
+from tegula.frontend.patterns import Pattern, RecordPattern, SequencePattern, TensorPattern
+from tegula.frontend.program import Program
+from tegula.frontend.trace import Traced, trace
+from tegula.ir.assumptions import Assumptions
+from tegula.ir.builder import Builder
+from tegula.runtime import calls, tensors
+from tegula.runtime.lock import compiling
+from tegula.types.errors import ArgumentError, Error
+
+
+class Callee:
+    """`signature` has the parameters that are not `bound`. All forms of one function share a `tally`."""
+
+    def __init__(
+        self, program: Program, signature: inspect.Signature, bound: dict[str, Any], tally: Counter[str]
+    ) -> None:
+        self.program, self.signature, self.bound, self.tally = program, signature, bound, tally
+
+    def values(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The value of each parameter that is not bound."""
+        try:
+            given = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self.program.function.__name__}: {error}", None, self.program.location) from None
+        given.apply_defaults()
+        return given.arguments
+
+    def trace(self, values: Mapping[str, Any], describe: Describe = tensors.describe) -> Traced:
+        return trace(self.program, {**values, **self.bound}, describe)
+
+    def interpret(self, /, *args: Any, **kwargs: Any) -> Any:
+        return calls.interpret(self.program, self.values(args, kwargs) | self.bound)
+
+    def checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Checks arguments that are to be bound, and copies their containers, which may change later."""
+        patterns = {}
+        with compiling, (builder := Builder(Assumptions())).active():
+            arguments = Arguments(builder, tensors.describe)
+            for name, value in values.items():
+                parameter = self.signature.parameters.get(name)
+                if parameter is None or parameter.kind is parameter.VAR_POSITIONAL:
+                    message = f"{self.program.function.__name__} has no parameter {name} left to bind"
+                    raise ArgumentError(
+                        message, f"it takes ({', '.join(self.signature.parameters)})", self.program.location
+                    )
+                try:
+                    patterns[name] = arguments.read(name, value, self.program.annotations.get(name))[1]
+                except Error as error:
+                    error.location = calls.locate(self.program, name)
+                    raise
+        calls.Filled(self.program, [(patterns[name], value) for name, value in values.items()])
+        return {name: _snapshot(patterns[name], value) for name, value in values.items()}
+
+
+def _snapshot(pattern: Pattern, value: Any) -> Any:
+    if isinstance(pattern, SequencePattern | RecordPattern):
+        return calls.container(pattern, [_snapshot(*part) for part in calls.held(pattern, value)])
+    if isinstance(pattern, TensorPattern):
+        tensors.pin(value)
+    return value

@@ -1,0 +1,224 @@
+"""Checks arguments against patterns, and fills the record. Each `match` returns whether the value fits."""
+
+from __future__ import annotations
+
+from tegula.runtime.native.objects import EQUAL, WRITEABLE, Array, DLTensor, Object, call_python, fail, new_reference
+from tegula.runtime.native.subset import WORD, Words, add32, c, c_int, call, float_bits, stack
+from tegula.runtime.native.tables import (
+    BOOL,
+    CONSTANT,
+    FLOAT,
+    HOST,
+    INT,
+    TENSOR,
+    Borrow,
+    Check,
+    Context,
+    Node,
+    Variant,
+)
+from tegula.types import limits
+
+
+def borrow_at(context: Context, position: int) -> Borrow:
+    return Borrow(context.frame + context.variant.borrows_at + position * Borrow.SIZE)
+
+
+def converted(context: Context, node: Node, value: int) -> int:
+    """What Python makes of an unusual value: a new reference, or 0 if it does not fit."""
+    if value == c._Py_NoneStruct or not node.pattern:
+        return 0
+    result = call_python(HOST.convert, 2, node.pattern, value)
+    if not result:
+        fail(context)
+    if result == c._Py_NoneStruct:
+        c.Py_DecRef(result)
+        return 0
+    return result
+
+
+def surely_distinct(rank: int, shape: Words[int], strides: Words[int], item_size: int) -> int:
+    """Whether each axis steps over all that the axes with smaller strides span."""
+    for axis in range(rank):
+        span = item_size
+        for other in range(rank):
+            if other != axis and abs(strides[other]) <= abs(strides[axis]):
+                span += (shape[other] - 1) * abs(strides[other])
+        if shape[axis] > 1 and abs(strides[axis]) < span:
+            return 0
+    return 1
+
+
+def lay_out(context: Context, node: Node, address: int, shape: Words[int], steps: Words[int], scale: int) -> int:
+    """Writes a tensor to the record, with its strides as `TensorInfo` has them, and notes the range that it spans."""
+    words = Words[int](context.frame + node.slot * WORD)
+    strides = Words[int](words + (1 + node.size) * WORD)
+    words[0] = address
+    empty = 0
+    for axis in range(node.size):
+        words[1 + axis] = shape[axis]
+        empty |= shape[axis] == 0
+        if shape[axis] > limits.EXTENT:
+            return 0
+    low = address
+    high = address + node.item_size
+    around = node.item_size
+    axis = node.size
+    while axis:
+        axis -= 1
+        strides[axis] = around if empty or shape[axis] == 1 else steps[axis] * scale
+        around = strides[axis] * shape[axis]
+        low += min(around - strides[axis], 0)
+        high += max(around - strides[axis], 0)
+    borrow = borrow_at(context, context.held - 1)
+    borrow.low = low
+    borrow.high = 0 if empty else high
+    if node.mutable and not empty and not surely_distinct(node.size, shape, strides, node.item_size):
+        context.suspect = 1
+    return empty or address != 0
+
+
+def match_array(context: Context, node: Node, array: Array) -> int:
+    if c_int(array.rank) != node.size or (node.mutable and not array.flags & WRITEABLE):
+        return 0
+    if array.dtype != node.object and not call(HOST.same_dtype, array.dtype, node.object) & 0xFF:
+        return 0
+    return lay_out(context, node, array.data, array.shape, array.strides, 1)
+
+
+def torch_impl(value: int) -> int:
+    """The C++ object of a torch tensor that is dense, on the CPU, and has no lazy sign or other wrapping; or 0."""
+    if not HOST.torch_view or (Object(value).type != HOST.torch_type and Object(value).type != HOST.parameter_type):
+        return 0
+    impl = Words[int](value + HOST.impl_at)[0]
+    return 0 if Words[int](impl + HOST.keys_at)[0] & ~HOST.plain_keys else impl
+
+
+def match_torch(context: Context, node: Node, value: int) -> int:
+    tensor = DLTensor(stack(DLTensor.SIZE // WORD))
+    if c_int(call(HOST.torch_view, value, tensor)):
+        c.PyErr_Clear()
+        return 0
+    if tensor.element != node.size + (node.dlpack_type << 32):
+        return 0
+    address = tensor.data + tensor.offset if tensor.data else 0
+    return lay_out(context, node, address, tensor.shape, tensor.strides, node.item_size)
+
+
+def match_tensor(context: Context, node: Node, value: int) -> int:
+    borrow = borrow_at(context, context.held)
+    context.held += 1
+    borrow.object = new_reference(value)
+    borrow.view = 0
+    if Object(value).type == HOST.array_type:
+        return match_array(context, node, Array(value))
+    if torch_impl(value):
+        return match_torch(context, node, value)
+    borrow.view = converted(context, node, value)
+    return borrow.view and match_array(context, node, Array(borrow.view))
+
+
+def match_scalar(context: Context, node: Node, value: Object) -> int:
+    overflow = Words[int](stack(1))
+    overflow[0] = 0
+    if value.type == c.PyFloat_Type:
+        kind = FLOAT
+        word = value.content
+    elif value.type == c.PyLong_Type or value.type == c.PyBool_Type:
+        kind = INT if value.type == c.PyLong_Type else BOOL
+        word = c.PyLong_AsLongLongAndOverflow(value, overflow)
+        word = float_bits(word) if node.kind == FLOAT else word
+    else:
+        return match_converted_scalar(context, node, value)
+    if overflow[0]:
+        return match_converted_scalar(context, node, value)
+    Words[int](context.frame)[node.slot] = word
+    return kind == node.kind or (node.widens and kind < node.kind)
+
+
+def match_converted_scalar(context: Context, node: Node, value: int) -> int:
+    number = converted(context, node, value)
+    fits = number and match_scalar(context, node, Object(number))
+    c.Py_DecRef(number)
+    return fits
+
+
+def match_equal(context: Context, node: Node, value: Object) -> int:
+    if value.type != Object(node.object).type:
+        return 0
+    if value.type == c.PyFloat_Type:
+        return value.content == Object(node.object).content
+    if value.type == c.PyLong_Type or value.type == c.PyUnicode_Type or value.type == c.PyMethod_Type:
+        return int(c_int(c.PyObject_RichCompareBool(value, node.object, EQUAL)) == 1)
+    same = converted(context, node, value)
+    c.Py_DecRef(same)
+    return same != 0
+
+
+def match_parts(context: Context, node: Node, whole: int) -> int:
+    """Fetches and matches a list of parts, or of captured values."""
+    while node:
+        holder = node.holder if node.holder else whole
+        value = c.PyObject_GetItem(holder, node.key) if node.is_item else c.PyObject_GetAttr(holder, node.key)
+        if not value:
+            if c_int(c.PyErr_ExceptionMatches(Words[int](c.PyExc_Exception)[0])):
+                c.PyErr_Clear()  # tracing again will say what is wrong
+            else:
+                fail(context)
+            return 0
+        fits = match(context, node, Object(value))
+        c.Py_DecRef(value)
+        if not fits:
+            return 0
+        node = node.following
+    return 1
+
+
+def match(context: Context, node: Node, value: Object) -> int:
+    if node.kind == CONSTANT:
+        return value == node.object or match_equal(context, node, value)
+    if node.kind == TENSOR:
+        return match_tensor(context, node, value)
+    if node.kind <= FLOAT:
+        return match_scalar(context, node, value)
+    if value.type != node.object or (node.size >= 0 and value.content != node.size):
+        return 0
+    return match_parts(context, node.first, value)
+
+
+def match_call(context: Context, variant: Variant, values: Words[int]) -> int:
+    node = variant.parameters
+    while node:
+        if not match(context, node, Object(values[0])):
+            return 0
+        node = node.following
+        values = Words[int](values + WORD)
+    if not match_parts(context, variant.captures, 0):
+        return 0
+    record = Words[int](context.frame)
+    for position in range(variant.check_count):
+        check = Check(variant.checks + position * Check.SIZE)
+        if record[check.slot] != (check.value if check.other < 0 else record[check.other]):
+            return 0
+    return 1
+
+
+def ranges_meet(context: Context, variant: Variant) -> int:
+    """Whether the range of a `Mut` tensor meets that of another. Two bound tensors have been compared before."""
+    borrows = context.frame + variant.borrows_at
+    for position in range(variant.mutable_count):
+        written = Borrow(borrows + variant.mutables[position] * Borrow.SIZE)
+        for index in range(variant.borrowed if variant.mutables[position] < variant.passed else variant.passed):
+            other = Borrow(borrows + index * Borrow.SIZE)
+            if other.low < written.high and written.low < other.high and other != written:
+                return 1
+    return 0
+
+
+def mark_written(context: Context, variant: Variant) -> None:
+    """Tells autograd that the `Mut` tensors have changed."""
+    for position in range(variant.mutable_count):
+        impl = torch_impl(borrow_at(context, variant.mutables[position]).object)
+        counter = Words[int](impl + HOST.counter_at)[0] if impl else 0
+        if counter:
+            add32(counter + HOST.version_at, 1)

@@ -1,0 +1,119 @@
+"""What Python tells the binder. A field that holds a Python object borrows it from whoever built the table."""
+
+from __future__ import annotations
+
+from tegula.runtime.native.memory import Call
+from tegula.runtime.native.subset import Struct, Words, static
+
+BOOL, INT, FLOAT, UNSIGNED, TENSOR, CONSTANT, CONTAINER, YIELDED = range(8)
+
+
+class Node(Struct):
+    """A pattern, for an argument or for a result."""
+
+    kind: int
+    following: Node
+    first: Node  # a container's first part
+    object: int  # the constant, or the NumPy dtype; a container's type, or in a result what makes it from a tuple
+    size: int  # a tensor's rank, or a container's length; -1 if that needs no check
+    slot: int  # in the record or the yielded words; in a result, among the borrows or the yielded objects
+    item_size: int
+    dlpack_type: int
+    mutable: int
+    widens: int  # whether narrower kinds of scalar will do
+    pattern: int  # for `Host.convert`; 0 if only this very object will do
+    holder: int  # of a captured value
+    key: int  # of a part, or of a captured value
+    is_item: int
+
+
+class Borrow(Struct):
+    """A tensor that takes part in a call."""
+
+    object: int
+    view: int  # keeps the memory alive if the object needed converting
+    low: int
+    high: int
+
+
+class Check(Struct):
+    """A word of the record that must equal another, or `value` if `other` is negative."""
+
+    slot: int
+    other: int
+    value: int
+
+
+class Variant(Struct):
+    """Compiled code, and the calls that it serves. A call's frame is its record, its borrows and its results."""
+
+    entry: int
+    parameters: Node
+    captures: Node
+    checks: int
+    check_count: int
+    template: int  # the start of a frame, with what `bind` has filled in
+    template_size: int
+    borrows_at: int
+    words_at: int
+    objects_at: int
+    frame_size: int
+    passed: int  # the borrows that each call fills in; those that are bound follow them
+    borrowed: int
+    mutables: Words[int]  # positions among the borrows
+    mutable_count: int
+    tangled: int  # whether the bound tensors overlap one another
+    leader: int  # the borrow whose framework the results take, or -1
+    yields: Node
+    result: Node
+    separate: int  # Python: applies the rules for overlap to a record, and returns the copies that it made
+    report: int  # Python: prints or raises, given a site and the address of its words
+
+
+class Signature(Struct):
+    count: int
+    positional: int
+    gathers: int  # whether `*args` follows the positional parameters
+    names: Words[int]  # 0 where there is none
+    defaults: Words[int]
+    variants: int  # a list, with the last one used at the front
+    slow_path: int
+
+
+class Context(Call):
+    """The `context` of the ABI. One is kept for each call that has been under way at the same time."""
+
+    spare: Context
+    variant: Variant
+    frame: int
+    frame_size: int
+    held: int  # borrows that own their objects
+    suspect: int  # whether tensors may overlap
+    error_type: int
+    error: int
+    traceback: int
+
+
+class Host(Struct):
+    """What differs from process to process."""
+
+    contexts: Context  # idle ones; the GIL guards them
+    missed: int  # returned in place of a result when no variant serves a call
+    convert: int  # Python: a value in the form that a pattern takes natively, or `None`
+    to_torch: int  # Python: a torch tensor over an array
+    array_type: int
+    new_array: int
+    set_base: int
+    same_dtype: int
+    torch_type: int
+    parameter_type: int
+    torch_view: int  # this and what follows are 0 unless torch's tensors can be read natively
+    torch_wrap: int
+    impl_at: int  # where a Python tensor holds its C++ object
+    keys_at: int  # where that holds its dispatch keys
+    plain_keys: int
+    counter_at: int  # where it points to its version counter
+    version_at: int  # where that holds the version
+
+
+HOST = static(Host)

@@ -1,0 +1,58 @@
+"""Finds out how the binder can read torch's tensors natively.
+
+DLPack's C exchange API gives a tensor's memory, but shows neither a lazy negation nor the version that autograd checks.
+Asking Python for those would double the cost of a call, so their places in torch's objects are found by experiment.
+If an experiment has no clear outcome, every torch tensor is converted in Python instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tegula.runtime.native.subset import WORD, Words
+from tegula.runtime.tensors import capsule_pointer
+
+_IMPL_BYTES = 176  # less than any TensorImpl has
+_COUNTER_BYTES = 24
+
+
+def torch_layout(torch: Any) -> dict[str, int]:
+    """Values for the fields of `Host`, in the order in which they may be set."""
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            found = _experiments(torch)
+    except (AttributeError, RuntimeError, ValueError):
+        found = {}
+    return {"torch_type": id(torch.Tensor), "parameter_type": id(torch.nn.Parameter)} | found
+
+
+def _word(address: int) -> int:
+    return Words[int](address)[0]
+
+
+def _only(size: int, fits: Callable[[int], bool]) -> int:
+    """The one offset that `fits`. Raises `ValueError` if there are more, or none."""
+    (offset,) = filter(fits, range(0, size, WORD))
+    return offset
+
+
+def _experiments(torch: Any) -> dict[str, int]:
+    plain = torch.zeros(2, dtype=torch.float32, device="cpu")
+    api = Words[int](capsule_pointer(torch.Tensor.__dlpack_c_exchange_api__)[1])
+    if type(plain) is not torch.Tensor or api[0] & 0xFFFFFFFF != 1:
+        return {}
+    negated, same_version, other_version = torch._neg_view(plain), plain.detach(), plain.data
+    keys = [torch._C._dispatch_keys(tensor).raw_repr() for tensor in (plain, negated)]
+    impl_at = _only(torch._C.TensorBase.__basicsize__, lambda at: _word(id(plain) + at) == plain._cdata)
+    keys_at = _only(_IMPL_BYTES, lambda at: [_word(plain._cdata + at), _word(negated._cdata + at)] == keys)
+    counter_at = _only(
+        _IMPL_BYTES,
+        lambda at: _word(plain._cdata + at) == _word(same_version._cdata + at) != _word(other_version._cdata + at),
+    )
+    for _ in range(11):
+        plain.zero_()
+    counter = _word(plain._cdata + counter_at)
+    version_at = _only(_COUNTER_BYTES, lambda at: _word(counter + at) & 0xFFFFFFFF == plain._version)
+    places = {"impl_at": impl_at, "keys_at": keys_at, "counter_at": counter_at, "version_at": version_at}
+    return places | {"plain_keys": keys[0], "torch_wrap": api[4], "torch_view": api[5]}
