@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from tegula.ir.expr import Expr, const, node
@@ -43,7 +42,7 @@ def _widen(x: Expr) -> Expr:
     bits = cast(bitcast(x, _unsigned(x.dtype)), i32)
     if x.dtype is bf16:
         return bitcast(bits << 16, f32)
-    info, sign = ml_dtypes.finfo(x.dtype.numpy), 1 << (x.dtype.bits - 1)
+    info, sign = x.dtype.finfo, 1 << (x.dtype.bits - 1)
     magnitude = bits & (sign - 1)
     aligned = magnitude << (_FRACTION - info.nmant)
     normal = aligned + ((_BIAS - 1 + info.minexp) << _FRACTION)
@@ -58,7 +57,7 @@ def _narrow(x: Expr, dtype: DType) -> Expr:
     if dtype is bf16:
         rounded = _shift_to_nearest_even(bitcast(x, u32), 16)
     else:
-        info, size = ml_dtypes.finfo(dtype.numpy), apply("abs", x)
+        info, size = dtype.finfo, apply("abs", x)
         rebiased = bitcast(size, u32) - ((_BIAS - 1 + info.minexp) << _FRACTION)
         normal = _shift_to_nearest_even(rebiased, _FRACTION - info.nmant)
         # The last place of this sum is the narrow float's smallest step, so the addition itself does the rounding.

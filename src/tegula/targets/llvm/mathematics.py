@@ -58,13 +58,9 @@ def _bits(x: Expr) -> Expr:
     return bitcast(x, integer(x.dtype.bits))
 
 
-def _info(dtype: DType) -> np.finfo[np.floating]:
-    return np.finfo(dtype.numpy)
-
-
 def _rounder(dtype: DType) -> float:
     """Adding this rounds a small number to a whole one, and leaves that in the sum's low bits."""
-    return math.ldexp(1.5, _info(dtype).nmant)
+    return math.ldexp(1.5, dtype.finfo.nmant)
 
 
 # Exponentials
@@ -72,18 +68,18 @@ def _rounder(dtype: DType) -> float:
 
 def _biased_rounder(dtype: DType) -> float:
     """A `_rounder` that also adds the bias of the exponent field."""
-    return _rounder(dtype) + _info(dtype).maxexp - 1
+    return _rounder(dtype) + int(dtype.finfo.maxexp) - 1
 
 
 def _power_of_two(biased: Expr) -> Expr:
     """2**n from n + `_biased_rounder`. One step beyond the normal exponents, it is 0 or infinity."""
-    return bitcast(_bits(biased) << _info(biased.dtype).nmant, biased.dtype)
+    return bitcast(_bits(biased) << biased.dtype.finfo.nmant, biased.dtype)
 
 
 def _reduce_by_ln2(x: Expr, rounder: float) -> tuple[Expr, Expr, Expr]:
     """Splits x into n * ln 2 + r, with n whole and |r| about ln 2 / 2 at most. Gives n + `rounder`, n and r."""
     # The factor is a few ulp short, so that r is large and positive where x is too large for n to be exact.
-    rounded = _fma(x, _LOG2_E * (1 - 4 * float(_info(x.dtype).eps)), rounder)
+    rounded = _fma(x, _LOG2_E * (1 - 4 * float(x.dtype.finfo.eps)), rounder)
     n = rounded - rounder
     high, low = _ln2_parts(x.dtype)
     return rounded, n, _fma(n, -low, _fma(n, -high, x))
@@ -91,13 +87,13 @@ def _reduce_by_ln2(x: Expr, rounder: float) -> tuple[Expr, Expr, Expr]:
 
 def _ln2_parts(dtype: DType) -> tuple[float, float]:
     """ln 2 as a sum. The first part is rounded up to so few bits that its product with any exponent is exact."""
-    scale = 2 ** (_info(dtype).nmant - _info(dtype).nexp)
+    scale = 2 ** (dtype.finfo.nmant - dtype.finfo.nexp)
     high = math.ceil(math.log(2) * scale) / scale
     return high, float(Decimal(2).ln() - Decimal(high))
 
 
 def _exp(x: Expr, has_scalef: bool) -> Expr:
-    info, coefficients = _info(x.dtype), tables.EXP[x.dtype]
+    info, coefficients = x.dtype.finfo, tables.EXP[x.dtype]
     if has_scalef:
         # Overflow needs no clamp: the polynomial stays positive, or else it is NaN and n is infinite.
         _, n, r = _reduce_by_ln2(x, _rounder(x.dtype))
@@ -110,7 +106,7 @@ def _exp(x: Expr, has_scalef: bool) -> Expr:
 
 
 def _exp2(x: Expr, has_scalef: bool) -> Expr:
-    info = _info(x.dtype)
+    info = x.dtype.finfo
     if not has_scalef:
         x = _at_most(_at_least(x, info.minexp - 1), info.maxexp)
     n = apply("floor", x)
@@ -128,13 +124,13 @@ def _half_expm1(x: Expr) -> Expr:
 
 
 def _expm1(x: Expr) -> Expr:
-    info = _info(x.dtype)
+    info = x.dtype.finfo
     half = _half_expm1(_at_most(_at_least(x, -info.nmant), (info.maxexp + 0.25) * math.log(2)))
     return select(apply("abs", x) < float(info.eps) / 2, x, half + half)
 
 
 def _tanh(x: Expr) -> Expr:
-    size = _at_most(apply("abs", x), _info(x.dtype).nmant / 2)
+    size = _at_most(apply("abs", x), x.dtype.finfo.nmant / 2)
     half = _half_expm1(size + size)
     return apply("copysign", half / (half + 1.0), x)
 
@@ -151,7 +147,7 @@ def _erf(x: Expr) -> Expr:
 
 def _log_parts(x: Expr) -> tuple[Expr, Expr]:
     """Splits a positive, finite x into 2**n * m, with m between sqrt(1/2) and sqrt(2). Gives n and log(m)."""
-    dtype, info = x.dtype, _info(x.dtype)
+    dtype, info = x.dtype, x.dtype.finfo
     subnormal = x < float(info.smallest_normal)
     bits = _bits(x * select(subnormal, const(2.0**info.nmant, dtype), 1.0))
     sqrt_half = np.array(math.sqrt(0.5), dtype.numpy).view(bits.dtype.numpy).item()
@@ -213,43 +209,45 @@ def _flip_sign(x: Expr, parity: Expr) -> Expr:
     return bitcast(_bits(x) ^ (parity << 31), f32)
 
 
-def _reduce_angle(x: Expr, phase: float) -> Expr:
-    """The r of about pi / 2 at most whose sine is that of x + phase * pi, for 0 <= x < `_HUGE_ANGLE`."""
-    rounder = _rounder(f32)
-    rounded = _fma(x, 1 / math.pi, phase) + rounder if phase else _fma(x, 1 / math.pi, rounder)
-    n = rounded - rounder
-    half_turns = n - phase if phase else n
+def _reduce_angle(x: Expr) -> tuple[Expr, Expr]:
+    """Splits 0 <= x < `_HUGE_ANGLE` into n * pi / 2 + r, with |r| about pi / 4 at most. Gives n's low bits and r."""
+    rounded = _fma(x, 2 / math.pi, _rounder(f32))
+    n = rounded - _rounder(f32)
     for part in tables.PI_PARTS:
-        x = _fma(half_turns, -part, x)
-    return _flip_sign(x, _bits(rounded))
+        x = _fma(n, -part / 2, x)
+    return _bits(rounded), x
 
 
-def _reduce_huge_angle(x: Expr, phase: float) -> Expr:
+def _reduce_huge_angle(x: Expr) -> tuple[Expr, Expr]:
     """`_reduce_angle` for any x. Each product is exact in f64, and sheds its whole turns before it is summed."""
-    wide, rest, half_turns = cast(x, f64), const(phase, f64), const(_rounder(f64), f64)
+    wide, rest, quadrant = cast(x, f64), const(0.0, f64), const(_rounder(f64), f64)
     for part in tables.TURNS_PER_RADIAN_PARTS:
         turns = wide * part
-        rest = _fma(turns - apply("round", turns), 2.0, rest)
+        rest = _fma(turns - apply("round", turns), 4.0, rest)
         whole = apply("round", rest)
-        rest, half_turns = rest - whole, half_turns + whole
-    return _flip_sign(cast(rest * math.pi, f32), cast(_bits(half_turns), i32))
+        rest, quadrant = rest - whole, quadrant + whole
+    return cast(_bits(quadrant), i32), cast(rest * (math.pi / 2), f32)
 
 
-def _wave(x: Expr, phase: float) -> Expr:
-    """sin(|x| + phase * pi)."""
+def _wave(x: Expr, phase: int) -> Expr:
+    """sin(|x| + phase * pi / 2)."""
+
+    def from_reduced(quadrant: Expr, r: Expr) -> Expr:
+        quadrant, square = quadrant + phase if phase else quadrant, r * r
+        sine, cosine = _fma(r * square, _polynomial(square, tables.SIN), r), _polynomial(square, tables.COS)
+        return _flip_sign(select(eq(quadrant & 1, 0), sine, cosine), quadrant >> 1)
+
     size = apply("abs", x)
-    choices = (size >= _HUGE_ANGLE, _reduce_huge_angle(size, phase), _reduce_angle(size, phase))
-    r = node("rarely", choices, f32, x.shape)
-    square = r * r
-    return _fma(r * square, _polynomial(square, tables.SIN), r)
+    slow, usual = from_reduced(*_reduce_huge_angle(size)), from_reduced(*_reduce_angle(size))
+    return node("rarely", (size >= _HUGE_ANGLE, slow, usual), f32, x.shape)
 
 
 def _sin(x: Expr) -> Expr:
-    return _flip_sign(_wave(x, 0.0), _bits(x) >> 31)
+    return _flip_sign(_wave(x, 0), _bits(x) >> 31)
 
 
 def _cos(x: Expr) -> Expr:
-    return _wave(x, 0.5)
+    return _wave(x, 1)
 
 
 _SCALING = {"exp": _exp, "exp2": _exp2}
