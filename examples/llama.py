@@ -10,15 +10,16 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -145,9 +146,9 @@ class Session:
         self.step = forward.on(target).bind(weights=weights, state=self.state)
 
     def compile(self, prompt: list[int]) -> None:
-        """Compiles now what `generate` would compile on the way."""
-        for tokens in prompt, prompt[:1]:
-            self.step(np.array(tokens, np.int32), 0)
+        """Compiles now what `generate` would compile on the way: the code for this prompt, and for one token."""
+        self.step = self.step.compile(np.array(prompt, np.int32), 0)
+        self.step(np.array(prompt[:1], np.int32), 0)
 
     def generate(self, prompt: list[int], count: int, stop: tuple[int, ...] = ()) -> Iterator[int]:
         """Up to `count` tokens that follow `prompt`. One that is in `stop` is the last."""
@@ -183,16 +184,16 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.config = config = self.read_json("config.json")
+        self.config = config = self.read("config.json")
         for key, wanted in ("model_type", "llama"), ("hidden_act", "silu"), ("quantization_config", None):
             if config.get(key, wanted) != wanted:
                 raise ValueError(f"{key} is {config[key]!r}, but this example runs only {wanted!r}")
         self.head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         self.frequencies = rope_frequencies(config, self.head_dim)
-        self.tokenizer = Tokenizer.from_str(self.path("tokenizer.json").read_text("utf-8-sig"))
+        self.tokenizer = self.read("tokenizer.json", lambda path: Tokenizer.from_str(path.read_text("utf-8-sig")))
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        generation = self.read_json("generation_config.json") if self.find("generation_config.json") else {}
+        generation = self.read("generation_config.json") if self.find("generation_config.json") else {}
         eos = generation.get("eos_token_id", config.get("eos_token_id"))
         self.eos = tuple(eos) if isinstance(eos, list) else (eos,)
 
@@ -204,26 +205,24 @@ class Checkpoint:
         except (EntryNotFoundError, RepositoryNotFoundError, HFValidationError) as error:
             if file == "config.json":
                 reason = str(error).strip().splitlines()[0]
-                raise ValueError(f"it is neither a folder nor a model that the hub gives us ({reason})") from None
+                raise ValueError(f"it is neither a folder nor a model that the hub provides ({reason})") from None
             return None
 
-    def path(self, file: str) -> Path:
+    def read(self, file: str, parse: Callable[[Path], Any] = lambda path: json.loads(path.read_bytes())) -> Any:
         if (path := self.find(file)) is None:
             raise ValueError(f"{file} is missing")
-        return path
-
-    def read_json(self, file: str) -> dict:
         try:
-            return json.loads(self.path(file).read_bytes())
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{file} is not valid JSON: {error}") from None
+            return parse(path)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise ValueError(f"{file} is damaged: {error}") from None
 
-    def tensor_files(self) -> dict[str, Path]:
-        """The file that holds each tensor."""
-        names = {"model.safetensors"}
-        if not self.find("model.safetensors") and self.find(index := "model.safetensors.index.json"):
-            names = set(self.read_json(index)["weight_map"].values())
-        return {key: path for path in map(self.path, names) for key in safe_open(path, "numpy").offset_keys()}
+    def tensor_files(self) -> dict[str, Any]:
+        """The open file that holds each tensor."""
+        names = ["model.safetensors"]
+        if not self.find(names[0]) and self.find(index := "model.safetensors.index.json"):
+            names = sorted(set(self.read(index)["weight_map"].values()))
+        files = [self.read(name, lambda path: safe_open(path, "numpy")) for name in names]
+        return {key: file for file in files for key in file.offset_keys()}
 
     def weights(self, dtype: np.dtype) -> Weights:
         config, files, memory = self.config, self.tensor_files(), Memory()
@@ -232,7 +231,7 @@ class Checkpoint:
         q_width, kv_width = heads * self.head_dim, kv_heads * self.head_dim
 
         def read(name: str, *shape: int) -> np.ndarray:
-            tensor = safe_open(files[name], "numpy").get_tensor(name)
+            tensor = files[name].get_tensor(name)
             if tensor.shape != shape:
                 raise ValueError(f"{name} has the shape {tensor.shape}, but config.json implies {shape}")
             return tensor
@@ -295,7 +294,8 @@ def complete(model: str, text: str, count: int, dtype: str, target: str) -> None
         raise ValueError(f"{len(prompt)} prompt tokens and --tokens {count} exceed its context of {context}")
     session = Session(checkpoint.weights(DTYPES[dtype]), len(prompt) + count, target)
     began = time.perf_counter()
-    session.compile(prompt)
+    if target != "interpret":
+        session.compile(prompt)
     times = [time.perf_counter()]
     print(text, end="", flush=True)
     decoder = DecodeStream(prompt, skip_special_tokens=True)  # holds back a character until all its bytes are there
@@ -319,13 +319,15 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if not args.prompt:
         parser.error("--prompt is empty; give some text to continue")
+    if args.prompt.encode(errors="replace").decode() != args.prompt:
+        parser.error("--prompt is not valid UTF-8")
     if args.tokens < 0:
         parser.error(f"--tokens must be 0 or more, not {args.tokens}")
     try:
         complete(args.model, args.prompt, args.tokens, args.dtype, args.target)
     except KeyError as error:
         sys.exit(f"error: {args.model}: the checkpoint lacks {error}")
-    except (OSError, ValueError, SafetensorError, tg.Error) as error:
+    except (OSError, ValueError, tg.Error) as error:
         sys.exit(f"error: {args.model}: {error}")
 
 

@@ -1,0 +1,55 @@
+"""How the benchmarks check and judge. Nothing here is timed."""
+
+import math
+
+import pytest
+import torch
+
+from benchmarks import contest, table
+from benchmarks.contest import Contest, Goal, WrongResult, check
+
+
+def replay(*times):
+    return iter(times).__next__
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(contest, "PAUSE", 0)
+
+
+def test_row_uses_best_times_fastest_peer_and_largest_floor():
+    peers = {"slow": replay(5e-3, 4e-3, 6e-3), "fast": replay(9e-3, 4e-3, 3e-3), "hopeless": replay(1.0, 0.5)}
+    floors = [replay(1e-4, 1e-4, 1e-4), replay(7e-4, 5e-4, 6e-4)]
+    row = table.row("case", Contest(replay(2e-3, 1e-3, 3e-3), peers, Goal(2), floors).run(3))
+    assert row == "| case | 1000 µs | fast 3000 µs | 3.00x | 500 µs | 50% | 2x | met | slow 4000 µs; hopeless 500 ms |"
+
+
+@pytest.mark.parametrize(
+    ("goal", "peer", "floor", "verdict"),
+    [
+        (Goal(2), 1.9, 0.89, "**missed**"),
+        (Goal(2), 1.9, 0.9, "met"),
+        (Goal(1, and_floor=True), 5, 0.89, "**missed**"),
+        (Goal(1, and_floor=True), 0.99, 0.95, "**missed**"),
+        (Goal(1, and_floor=True), 1, 0.9, "met"),
+        (Goal(and_floor=True), 5, 0.5, "**missed**"),
+    ],
+)
+def test_verdict(goal, peer, floor, verdict):
+    outcome = Contest(replay(1.0), {"peer": replay(peer)}, goal, [replay(floor)]).run(1)
+    assert f"| {verdict} |" in table.row("case", outcome)
+
+
+def test_absent_peer_leaves_the_goal_open():
+    outcome = Contest(replay(1.0), {"peer": replay(9.0)}, Goal(2), absent=["llama.cpp"]).run(1)
+    assert table.row("case", outcome).endswith("| not judged | llama.cpp is not installed |")
+
+
+@pytest.mark.parametrize("wrong", [1.1, math.nan, math.inf])
+def test_one_wrong_element_fails_the_check(wrong):
+    result = torch.ones(100, 100)
+    check("kernel", result, torch.ones(100, 100), 0.01)
+    result[99, 99] = wrong
+    with pytest.raises(WrongResult, match="1 wrong elements"):
+        check("kernel", result, torch.ones(100, 100), 0.01)
