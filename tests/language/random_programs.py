@@ -11,6 +11,7 @@ import linecache
 import multiprocessing
 import os
 import platform
+import random
 import re
 import tempfile
 import traceback
@@ -35,9 +36,13 @@ def compiled(program, target):
     return tg.jit(scope["program"]).on(options.pop("target"), **options)
 
 
+def _arguments(program):
+    return [laid_out(x.values.astype(tg.DType(x.dtype).numpy), x.layout) for x in program.tensors]
+
+
 def check(program, target):
     """Raises unless `target` gives what the model gives, and writes nowhere else."""
-    arguments = [laid_out(x.values.astype(tg.DType(x.dtype).numpy), x.layout) for x in program.tensors]
+    arguments = _arguments(program)
     results = compiled(program, target)(*(array for array, _ in arguments), *program.scalars.values())
     results = [*results, *(array for (array, _), x in zip(arguments, program.tensors) if x.mutable)]
     names = program.results + [x.name for x in program.tensors if x.mutable]
@@ -53,6 +58,35 @@ def check(program, target):
     for x, (array, memory) in zip(program.tensors, arguments):
         assert x.mutable or np.array_equal(array, x.values), f"{x.name}: read-only, but changed"
         assert only_its_elements_changed(array, memory), f"{x.name}: a write outside its elements"
+
+
+def spoiled(program, seed):
+    """The program with one or two wrong arguments: a scalar, an index or a size."""
+    rng, tensors, scalars = random.Random(seed), list(program.tensors), dict(program.scalars)
+    for _ in range(rng.randint(1, 2)):
+        if scalars and rng.random() < 0.5:
+            name = rng.choice(list(scalars))
+            huge = [] if re.search(rf"(range|while).*\b{name}\b", program.source) else [-(2**63), 2**62, 2**63 - 1]
+            scalars[name] = rng.choice([-1, 0, 1, scalars[name] - 1, scalars[name] + 1, *huge])
+        elif tensors:
+            x = tensors[at := rng.randrange(len(tensors))]
+            shape, axis = list(x.values.shape), rng.randrange(x.values.ndim)
+            shape[axis] = rng.choice([0, 1, 1, shape[axis] // 2, shape[axis], shape[axis] + 1])
+            tensors[at] = x._replace(values=np.resize(x.values, shape) + rng.choice([0, 0, 1, -1]))
+    return program._replace(tensors=tensors, scalars=scalars)
+
+
+def outcome(program, target):
+    """The type of error that the program raises, if any. Either way it must write only to its arguments' elements."""
+    arguments, error = _arguments(program), None
+    try:
+        compiled(program, target)(*(array for array, _ in arguments), *program.scalars.values())
+    except tg.InternalError:
+        raise
+    except tg.Error as caught:
+        error = type(caught)
+    assert all(only_its_elements_changed(*argument) for argument in arguments)
+    return error
 
 
 def report(program):

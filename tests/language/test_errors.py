@@ -49,6 +49,8 @@ WRONG = {
         ("tg.permute(x, [0, 0])", "each axis once"),
         ("tg.load(x, [0], [4, 4])", "one offset for each axis"),
         ("tg.load(x, [0, 0], [-1, 4])", "negative"),
+        ("tg.load(x, [0, 0], [4, 4]).reshape(3, -1)", "capacity [4, 4] to [3, -1]"),
+        ("for i, j in tg.spmd(n): pass", "cannot unpack"),
         ("a, b, c = x.shape", "cannot unpack 2 values"),
         ("x[None, None, None, None, None, None, None]", "limit of 8"),
         ("tg.set_validshape(tg.load(x, [0, 0], [8, 8]), [4, 4])", "only narrow"),

@@ -201,7 +201,7 @@ def test_constants_choose_what_is_compiled(jit):
         y = x + x if mode is Mode.ADD else x * x
         if bias is not None:
             y = y + bias
-        if name == "broken" or x.ndim == 7:
+        if name == "broken" or x.ndim == 7 or x.dtype != np.float64:
             y = y @ "this is never compiled"
         return tg.cast(y * 2 if twice else y, dtype)
 

@@ -313,7 +313,7 @@ def test_writes_are_as_in_numpy(jit):
         row *= 3
         x[..., 0] = 7
         x[0, -1] -= x[1, 1]
-        x[3] = copy
+        x[3] = copy[None]
         x[:4, :4] = x[:4, :4].T
         x.reshape(-1)[::7] = -1
         alias = copy

@@ -88,11 +88,25 @@ def test_filling_and_narrowing(jit):
         np.testing.assert_array_equal(got, expected, strict=True)
 
 
-def test_a_reshape_needs_only_the_axes_that_change_to_be_valid(jit):
-    split = jit(lambda x: tg.load(x, [0, 0], [4, 6]).reshape(4, 2, 3))
-    np.testing.assert_array_equal(split(numbered(3, 6)), numbered(3, 2, 3), strict=True)
-    with pytest.raises(tg.ShapeError, match="fillpad"):
-        split(numbered(3, 5))
+@pytest.mark.parametrize(
+    ("valid", "capacity", "wanted", "expected"),
+    [
+        ((3, 6), (4, 6), (4, 2, 3), (3, 2, 3)),
+        ((3, 6), (4, 6), (1, -1, 3, 1, 2), (1, 3, 3, 1, 2)),
+        ((1, 5, 1), (1, 8, 1), (8,), (5,)),
+        ((2, 3, 5, 4), (2, 3, 8, 4), (6, 8, 2, 2), (6, 5, 2, 2)),
+        ((4, 3, 1, 1, 1, 1, 2, 2), (4, 5, 1, 1, 1, 1, 2, 2), (1, 1, 1, 2, 2, 5, 4), (1, 1, 1, 2, 2, 3, 4)),
+        ((2, 0), (2, 0), (0, 7), (0, 7)),
+    ],
+)
+def test_a_reshape_needs_only_the_axes_that_change_to_be_valid(jit, valid, capacity, wanted, expected):
+    reshape = jit(lambda x: tg.load(x, [0] * x.ndim, capacity).reshape(wanted))
+    np.testing.assert_array_equal(reshape(numbered(*valid)), numbered(*expected), strict=True)
+
+
+def test_a_reshape_of_a_ragged_axis_names_fillpad(jit):
+    with pytest.raises(tg.ShapeError, match=r"(?s)only \[3, 5\] is valid.*fillpad"):
+        jit(lambda x: tg.load(x, [0, 0], [4, 6]).reshape(4, 2, 3))(numbered(3, 5))
 
 
 def stored(jit, make, x, *extra):
@@ -132,6 +146,7 @@ X = numbered(3, 5)
         (lambda t: t * tg.full([4, 6], 2.0), X * 2),
         (lambda t: t + tg.cast(tg.arange(6), tg.f32), X + np.arange(5)),
         (lambda t: t + tg.arange(8)[2:6, None], X + np.arange(2, 5)[:, None]),
+        (lambda t: t * tg.arange(4).reshape(-1, 1), X * np.arange(3)[:, None]),
         (lambda t: tg.where(tg.tri([4, 6]), t, 0), np.tril(X)),
         (lambda t: tg.row_sum(t) + tg.full([4, 6], 0.0), X.sum(1, keepdims=True) + np.zeros(6)),
         (lambda t: t @ tg.full([6, 6], 1.0) + t, X.sum(1, keepdims=True) + X),

@@ -100,8 +100,12 @@ def _step(own: Axis, joint: Axis) -> Expr:
 
 def spread_into(x: Array, axes: Sequence[Axis]) -> Expr:
     """`x`, broadcast to the shape of a destination, which does not itself broadcast."""
-    if x.rank > len(axes):
-        raise ShapeError(f"cannot write {describe(x)} to a {len(axes)}-d region", "index or reshape the value first")
+    if (extra := x.rank - len(axes)) > 0:
+        if not all(axis.decide_unit() for axis in x.axes[:extra]):
+            message = f"cannot write {describe(x)} to a {len(axes)}-d region"
+            raise ShapeError(message, "index or reshape the value first")
+        current().check(scalar.eq(scalar.product(x.extents[:extra]), 1), ShapeError, "the value is an empty tile")
+        x = x.viewed(x.axes[extra:], [*[ZERO] * extra, *AXES[: len(axes)]])
     agree = TRUE
     for own, wanted in zip(reversed(x.axes), reversed(axes)):
         if own.capacity is None:

@@ -201,7 +201,10 @@ def write(x: Value, index: Value, value: Value) -> None:
 
 def writable(value: Value) -> Array:
     if (x := array(value, "the destination")).is_tile:
-        raise DTypeError("the destination must be a tensor: a tile is a value", "use tg.assemble for a changed copy")
+        raise DTypeError(
+            "the destination must be a tensor: a tile is a value",
+            "check the order of the arguments; tg.assemble changes a copy of a tile",
+        )
     return x
 
 

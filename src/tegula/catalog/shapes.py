@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 from tegula.catalog.broadcast import joint_dtype, meet
@@ -15,6 +16,7 @@ from tegula.catalog.values import (
     axis_number,
     braces,
     capacities,
+    check_rank,
     checked_sizes,
     constant_integer,
     describe,
@@ -29,6 +31,7 @@ from tegula.ir.expr import AXES, TRUE, ZERO, Expr, Shape, const
 from tegula.types import limits
 from tegula.types.errors import DTypeError, ShapeError
 
+_SAME_COUNT = "the number of elements must stay the same"
 _COPIED = "this reshape had to copy, so a write through it would be lost", "write to the tensor in its own shape"
 
 
@@ -88,10 +91,8 @@ def reshape(x: Value, shape: Value) -> Array:
     if sum(isinstance(size, int) and size == -1 for size in wanted) > 1:
         raise ShapeError("only one size of a shape can be -1")
     if source.is_tile:
-        old = tuple(const(axis.capacity or 0) for axis in source.axes)
-        new = [const(constant_integer(size, "a tile's shape")) for size in wanted]
-    else:
-        old, new = source.extents, [as_integer(size, "a size") for size in wanted]
+        return _reshape_tile(source, [constant_integer(size, "a tile's shape") for size in wanted])
+    old, new = source.extents, [as_integer(size, "a size") for size in wanted]
     start = _common(old, new)
     tail = _common(old[start:][::-1], new[start:][::-1])
     changed, middle = old[start : len(old) - tail], new[start : len(new) - tail]
@@ -100,20 +101,41 @@ def reshape(x: Value, shape: Value) -> Array:
         rest = scalar.product(size for size in middle if size is not unknown)
         middle[middle.index(unknown)] = count // scalar.maximum(rest, 1)
     sizes = checked_sizes(middle, "the new sizes")
-    message = f"cannot reshape {braces(old)} to {braces(new)}"
-    hint = "the number of elements must stay the same"
     same = scalar.eq(scalar.product(sizes), count) | scalar.eq(scalar.product(old[:start] + old[len(old) - tail :]), 0)
-    current().check(same, ShapeError, message, *old, *new, hint=hint)
-    if source.is_tile:
-        valid = source.extents[start : len(old) - tail]
-        full = functools.reduce(Expr.__and__, map(scalar.eq, valid, changed), TRUE)
-        message = f"cannot reshape a tile of capacity {braces(old)} while only {braces(old)} is valid"
-        current().check(full, ShapeError, message, *old, *source.extents, hint="fill it first with tg.fillpad")
-        new_axes = [Axis(size, capacity) for size, capacity in zip(sizes, capacities(sizes))]
+    current().check(same, ShapeError, f"cannot reshape {braces(old)} to {braces(new)}", *old, *new, hint=_SAME_COUNT)
+    return _regrouped(source, start, changed, list(map(Axis, sizes)))
+
+
+def _reshape_tile(x: Array, wanted: list[int]) -> Array:
+    old = [axis.capacity or 0 for axis in x.axes]
+    inferred = math.prod(old) // max(-math.prod(wanted), 1)
+    new = capacities([inferred if size == -1 else size for size in wanted])
+    if math.prod(new) != math.prod(old):
+        raise ShapeError(f"cannot reshape a tile of capacity {old} to {wanted}", _SAME_COUNT)
+    message, valid, made = f"cannot reshape a tile of capacity {old} while only {braces(old)} is valid", x.extents, x
+    # Merging comes before splitting, so that no step has more axes than the start or the end.
+    groups = _groups(old, new)
+    for number in sorted(range(len(groups)), key=lambda k: len(groups[k][1]) - len(groups[k][0])):
+        before, after = groups[number]
+        start = sum(len(sizes) for sizes, _ in groups[:number])
+        if before != after:
+            full = functools.reduce(Expr.__and__, map(scalar.eq, made.extents[start:], before), TRUE)
+            current().check(full, ShapeError, message, *valid, hint="fill it first with tg.fillpad")
+            made = _regrouped(made, start, tuple(map(const, before)), [Axis(const(size), size) for size in after])
+        groups[number] = after, after
+    return made
+
+
+def _groups(old: list[int], new: list[int]) -> list[tuple[list[int], list[int]]]:
+    """Cuts two shapes of one size into the shortest runs of axes that have the same number of elements."""
+    if not old and not new:
+        return []
+    cuts = ((i, j) for i in range(len(old) + 1) for j in range(len(new) + 1) if i + j)
+    if old[:1] == new[:1] and old[0]:
+        i, j = 1, 1
     else:
-        new_axes = list(map(Axis, sizes))
-    axes = [*source.axes[:start], *new_axes, *source.axes[len(old) - tail :]]
-    return _regrouped(source, start, changed, sizes, axes)
+        i, j = next(((i, j) for i, j in cuts if math.prod(old[:i]) == math.prod(new[:j]) > 0), (len(old), len(new)))
+    return [(old[:i], new[:j]), *_groups(old[i:], new[j:])]
 
 
 def _common(a: Sequence[Expr], b: Sequence[Expr]) -> int:
@@ -122,19 +144,17 @@ def _common(a: Sequence[Expr], b: Sequence[Expr]) -> int:
     return next((k for k, equal in enumerate(same) if not equal), min(len(a), len(b)))
 
 
-def _regrouped(x: Array, start: int, old: Shape, new: Shape, axes: list[Axis]) -> Array:
-    """`x` with the axes `old`, which begin at `start`, replaced by the axes `new`."""
-    position = arrays.linear(AXES[start:], new)
+def _regrouped(x: Array, start: int, old: Shape, new: list[Axis]) -> Array:
+    """`x` with the axes of sizes `old`, which begin at `start`, replaced by the axes `new`."""
+    axes = [*x.axes[:start], *new, *x.axes[start + len(old) :]]
+    check_rank(len(axes))
+    position = arrays.linear(AXES[start:], extents(new))
     before, after = AXES[:start], AXES[start + len(new) : len(axes)]
     long = [k for k, size in enumerate(old) if size.value != 1]
     indices = [*before, *(position if [k] == long[-1:] else ZERO for k in range(len(old))), *after]
     if len(long) > 1:
-        x = Array(
-            arrays.merged(x.expr, [start + k for k in long], current().assumptions.decide) or _flat_copy(x.expr),
-            x.dtype,
-            x.axes,
-            x.is_tile,
-        )
+        merged = arrays.merged(x.expr, [start + k for k in long], current().assumptions.decide)
+        x = Array(merged or _flat_copy(x.expr), x.dtype, x.axes, x.is_tile)
     return x.viewed(axes, indices)
 
 

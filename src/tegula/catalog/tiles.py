@@ -17,6 +17,7 @@ from tegula.catalog.values import (
     braces,
     capacities,
     describe,
+    is_scalar,
     items,
     operator,
     result,
@@ -77,6 +78,8 @@ def load(tensor: Value, offsets: Value, shape: Value, pad: Value = None) -> Arra
 @operator
 def store(tile: Value, offsets: Value, tensor: Value) -> None:
     """Writes the valid region of `tile` at `offsets`, and stops at the tensor's edge."""
+    if is_scalar(tile):
+        raise DTypeError(f"store takes a tile, not {describe(tile)}", "write one element with tensor[index] = value")
     _store(array(tile, "the value to store"), offsets, writable(tensor))
 
 

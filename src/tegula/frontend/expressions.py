@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
+from tegula import catalog
 from tegula.catalog import indexing, shapes
 from tegula.catalog.tasks import Grid
 from tegula.catalog.values import Array, Value, constant_integer, describe, plain
@@ -122,7 +123,9 @@ class Expressions(Flow):
             if name in _ARRAY_ATTRIBUTES:
                 return _ARRAY_ATTRIBUTES[name](owner)
             function = {"astype": "cast", "to": "cast", "max": "amax", "min": "amin"}.get(name, name)
-            hint = f"operators are functions, as in tg.{function}(x); the attributes are {', '.join(_ARRAY_ATTRIBUTES)}"
+            hint = f"the attributes are {', '.join(_ARRAY_ATTRIBUTES)}"
+            if function in catalog.__all__:
+                hint = f"operators are functions, as in tg.{function}(x)"
             raise CompileError(f"{describe(owner)} has no attribute {name}", hint)
         if isinstance(owner, int | Expr) and name == "bit_length":
             return Method(_bit_length, owner)

@@ -178,6 +178,8 @@ def _contents(merged: Array, value: Value) -> list[Expr]:
 
 
 def _differs(a: Value, b: Value) -> Unusable:
+    if describe(a) == describe(b):
+        return Unusable(f"is {describe(a)} that depends on the path taken", "choose it at compile time")
     cast = isinstance(a, Array) and isinstance(b, Array) and a.dtype is not b.dtype
     hint = "tg.cast it to one dtype on every path" if cast else "give it the same type on every path"
     return Unusable(f"is {describe(a)} on one path and {describe(b)} on another", hint)

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tegula.catalog import elementwise, products
 from tegula.catalog.values import Array, Value, as_scalar, constant_integer, describe, is_scalar, plain
 from tegula.frontend.objects import Iteration, LocalList, Record, is_opaque, layout, leaves, parts
@@ -120,6 +122,8 @@ def compare(op: type, a: Value, b: Value) -> Value:
         return same if op is ast.Eq else negation(same)
     if equality and any(isinstance(x, Record) for x in (a, b)) and layout(a) == layout(b):
         return compare(op, parts(a), parts(b))
+    if equality and any(isinstance(x, DType) for x in (a, b)):
+        a, b = (DType(x) if isinstance(x, str | type | np.dtype) else x for x in (a, b))
     if is_constant(a) and is_constant(b):
         try:
             return bool(_COMPARE[_ORDER.index(op)](a, b))

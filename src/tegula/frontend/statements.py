@@ -7,7 +7,7 @@ import functools
 
 from tegula.catalog import indexing
 from tegula.catalog.tasks import Grid
-from tegula.catalog.values import Array, Value, describe
+from tegula.catalog.values import Array, Value, describe, is_scalar
 from tegula.frontend import python_builtins
 from tegula.frontend.expressions import Expressions
 from tegula.frontend.flow import BREAK, CONTINUE, RETURN, VALUE
@@ -37,6 +37,8 @@ class Statements(Expressions):
                 raise BorrowError(message, f"write {target.id}[...] = value")
             self.frame.names[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
+            if is_scalar(value):
+                raise ShapeError(f"cannot unpack {describe(value)} into {len(target.elts)} names")
             self._unpack(target.elts, unrolled(value, "what is unpacked"))
         elif isinstance(target, ast.Subscript):
             self._assign_item(target, self.visit(target.value), self.visit(target.slice), value)

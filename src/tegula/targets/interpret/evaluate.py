@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,12 +38,17 @@ class Evaluator:
             raise MemoryError
         return shape
 
+    def require_shapes(self, exprs: Sequence[Expr]) -> None:
+        """NumPy would broadcast what compiled code would read past the end of."""
+        _require(len(set(map(self.shape, exprs))) <= 1, "operands of different shapes")
+
     def _at(self, formula: Expr, position: list[Any]) -> Any:
         """A formula in `AXES`."""
         outer = {var: self.variables[var] for var in formula.free if var in self.variables}
         return Evaluator(outer | dict(zip(AXES, position)))(formula)
 
     def _elementwise(self, expr: Expr) -> Any:
+        self.require_shapes([expr, *(arg for arg in expr.args if arg.shape)] if expr.shape else [])
         return semantics.evaluate(expr.op, expr.dtype, *map(self, expr.args))
 
     def _const(self, expr: Expr) -> Any:
@@ -74,8 +80,8 @@ class Evaluator:
             start, *moved = map(int, np.broadcast_to(self._at(index, list(points)), len(shape) + 1))
             steps = [(there - start) * (extent > 1) for there, extent in zip(moved, shape)]
             reach = [step * (extent - 1) for step, extent in zip(steps, shape)]
-            if start + sum(min(far, 0) for far in reach) < 0 or start + sum(max(far, 0) for far in reach) >= size:
-                raise InternalError(f"the view {expr} reaches outside its source")
+            least, most = (start + sum(extreme(far, 0) for far in reach) for extreme in (min, max))
+            _require(least >= 0 and most < size, "a view that reaches outside its source")
             origin.append(slice(start, start + 1))
             strides += np.array(steps, np.int64) * stride
         return _strided(source[(*origin, ...)], shape, tuple(strides))
@@ -84,7 +90,9 @@ class Evaluator:
         return _strided(self(expr.args[0]), self.shape(expr), (expr.dtype.size,))
 
     def _pick(self, expr: Expr) -> Any:
-        return self(expr.args[1 + int(self(expr.args[0]))])
+        index, *options = expr.args
+        _require(0 <= self(index) < len(options), "a choice outside its list")
+        return self(options[self(index)])
 
     def _reduce(self, expr: Expr) -> Any:
         (kind, axes), dtype = expr.attr, expr.dtype
@@ -94,14 +102,26 @@ class Evaluator:
 
     def _dot(self, expr: Expr) -> Any:
         a, b, start = (np.asarray(self(arg)).astype(expr.dtype.numpy, copy=False) for arg in expr.args)
+        _require(a.shape[:-2] == b.shape[:-2] and start.shape in ((), self.shape(expr)), "a product that broadcasts")
         return start + a @ b
 
     def _gather(self, expr: Expr) -> Any:
         source, index = map(self, expr.args)
-        return np.take_along_axis(source, index, expr.attr) if index.size else np.empty(index.shape, source.dtype)
+        if not index.size:
+            return np.empty(index.shape, source.dtype)
+        others = [np.delete(x.shape, expr.attr).tolist() for x in (source, index)]
+        inside = index.min() >= 0 and index.max() < source.shape[expr.attr]
+        _require(inside and others[0] == others[1], "a gather that reaches outside its source")
+        return np.take_along_axis(source, index, expr.attr)
 
     def _concat(self, expr: Expr) -> Any:
         return np.concatenate(list(map(self, expr.args)), expr.attr)
+
+
+def _require(holds: bool, fault: str) -> None:
+    """Compiled code relies on the program's own checks for this."""
+    if not holds:
+        raise InternalError(f"no check caught {fault}", "please report it, with this function")
 
 
 def _strided(first: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:

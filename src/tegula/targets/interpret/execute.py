@@ -13,7 +13,7 @@ from tegula.ir import arrays
 from tegula.ir.expr import Buffer, Expr, Var
 from tegula.ir.stmt import Check, Function, If, Let, Loop, Print, Region, Store, Task, Wave
 from tegula.targets.interpret.evaluate import Evaluator
-from tegula.types.errors import ResourceError
+from tegula.types.errors import Error, ResourceError
 
 
 def execute(function: Function, words: Sequence[float], tensors: Sequence[Any]) -> list[Any]:
@@ -38,9 +38,10 @@ class _Machine:
         for stmt in region.body:
             try:
                 getattr(self, f"_{type(stmt).__name__.lower()}")(stmt)
-            except MemoryError as error:
-                if isinstance(error, ResourceError):
-                    raise
+            except Error as error:
+                error.location = error.location or stmt.location
+                raise
+            except MemoryError:
                 raise ResourceError("there is not enough memory for this tensor", None, stmt.location) from None
         return list(map(self.value, region.yields))
 
@@ -62,6 +63,7 @@ class _Machine:
 
     def _store(self, stmt: Store) -> None:
         evaluate = Evaluator(self.variables)
+        evaluate.require_shapes([stmt.target, stmt.value])
         evaluate(stmt.target)[...] = evaluate(stmt.value)
 
     def _shown(self, exprs: Sequence[Expr]) -> Iterator[Any]:
