@@ -14,6 +14,7 @@ from tegula.ir.expr import AXES, ONE, Buffer, Expr, Shape, const, index_var
 from tegula.ir.stmt import Function, Let, Region, Stmt, Store, Task
 from tegula.passes import tiling
 from tegula.passes.fusion import Fuser, Root, is_elementwise
+from tegula.passes.flatten import with_fewer_axes
 from tegula.passes.windows import Window, boxed, compute
 from tegula.schedule.layout import last_long_axis
 from tegula.schedule.machine import Machine
@@ -66,13 +67,17 @@ class _Outliner(Fuser):
         role = max(access.role for access in accesses)
         if role >= Role.RIGHT:  # the right operand is packed once, and the left read again for each block
             return role is Role.RIGHT and is_elementwise(value) and super().admits(value, root, accesses)
-        if self._splits(value):
+        if self._splits(value) or (value.op == "reduce" and role is Role.JOINED):
             return False
         cut = self._cut_axes(root)
         places = [{follows(access.index, AXES[axis]) for access in accesses} for axis in cut]
         shared = [axis for axis, found in zip(cut, places) if len(found) > 1 or None in found]
         if value.op == "dot":
             return not shared and root.parallel == len(root.shape) and role <= Role.ELEMENT and not root.reductions
+        if value.op == "concat" and not shared and cut[1:] and not (root.has_dot or root.is_split):
+            along = follows(accesses[0].index, AXES[cut[-1]])
+            if along and along[0] == value.attr and self.assumptions.at_most(_row_size(root, cut[-1]), _SHORT):
+                root.parallel = cut[-1]  # whole parts are simpler than what a block's edges leave of them
         if not shared:
             return not (root.has_dot and value.op == "reduce")
         if root.has_dot or root.is_split or not self._may_leave_whole(root, shared[0], cut):
@@ -102,6 +107,11 @@ class _Outliner(Fuser):
             self._in_two_stages(target, value)
         elif contains(value, "dot"):
             self._task(target, value, tiling.for_product(value, self.assumptions, self.machine))
+        elif root.parallel == len(root.shape) and is_elementwise(value):
+            target, value = with_fewer_axes(target, value, self.assumptions)
+            self._task(
+                target, value, tiling.by_budget(value.shape, len(value.shape), const(tiling.STREAMED), self.machine)
+            )
         else:
             swept_again = root.parallel < len(root.shape) or root.reductions[1:]
             row = scalar.maximum(self.expr(_row_size(root, root.parallel)), 1)

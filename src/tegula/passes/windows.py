@@ -32,6 +32,9 @@ def compute(builder: Builder, value: Expr, window: Window) -> Expr:
             return x
         if arrays.is_memory(x) or x.op == "fill":
             return boxed(x, window)
+        if x.op == "reduce" and any(window[axis] for axis in x.attr[1]):
+            kept = tuple(span if axis in x.attr[1] else None for axis, span in enumerate(window))
+            return boxed(cut(x, _operand_windows(x, window)[0]), kept)
         shape = tuple(span[1] if span else size for span, size in zip(window, x.shape))
         if x.op == "view":
             inner, formulas = _through(x, window)

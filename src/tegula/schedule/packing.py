@@ -61,9 +61,10 @@ class Words:
         group, assumptions = self.product.group, self.context.assumptions
         if not arrays.is_memory(a) or a.dtype is not self.product.packed or self.product.biased:
             return False
-        return group == 1 or (
-            is_contiguous(a, 1, assumptions) and bool(assumptions.decide(scalar.eq(a.shape[1] % group, 0)))
-        )
+        if group == 1:
+            is_contiguous(a, 1, assumptions)  # any stride will do, but a constant one makes better code
+            return True
+        return is_contiguous(a, 1, assumptions) and bool(assumptions.decide(scalar.eq(a.shape[1] % group, 0)))
 
     def copy_rows(self, a: Expr, first_row: Expr, rows: Expr, first_word: Expr, words: Expr, into: Expr) -> None:
         """Copies words of a left operand to a padded scratch buffer."""

@@ -35,10 +35,15 @@ def sweep(context: Context, outputs: Sequence[Output]) -> None:
         return
     ((target, value, _),) = outputs
     for part, start in zip(joined.args, starts(joined)):
-        offsets = arrays.replaced([ZERO] * len(part.shape), joined.attr, start)
-        placed = arrays.view(part, joined.shape, [axis - offset for axis, offset in zip(AXES, offsets)])
+        axis = joined.attr
+        offsets = arrays.replaced([ZERO] * len(part.shape), axis, start)
+        size = part.shape[axis]
+        if target.shape[axis] is not joined.shape[axis]:  # only the leading corner is wanted
+            size = scalar.minimum(scalar.maximum(target.shape[axis] - start, 0), size)
+        shape = arrays.replaced(target.shape, axis, size)
+        placed = arrays.view(part, joined.shape, [position - offset for position, offset in zip(AXES, offsets)])
         piece = _replaced(value, joined, placed, {})
-        sweep(context, [Output(arrays.box(target, offsets, part.shape), arrays.box(piece, offsets, part.shape))])
+        sweep(context, [Output(arrays.box(target, offsets, shape), arrays.box(piece, offsets, shape))])
 
 
 def _replaced(x: Expr, old: Expr, new: Expr, done: dict[Expr, Expr]) -> Expr:

@@ -14,7 +14,7 @@ from tegula.schedule.machine import Machine
 from tegula.targets.cpu import abi
 from tegula.targets.cpu.vectors import Vectors
 from tegula.targets.llvm.function import Value
-from tegula.types.dtypes import f64, i64
+from tegula.types.dtypes import bool_, f64, i64, u64
 from tegula.types.errors import ResourceError
 
 _IMPORTS = (
@@ -151,11 +151,12 @@ class _Function(Vectors):
         self.effect("void", f"call void @tegula_report({_OWNER}, i64 {number}, {values})")
 
     def fail(self, check: Check) -> str:
-        kinds = tuple(
-            (f64 if x.dtype.is_float else x.dtype if x.dtype.kind == "b" or x.dtype.bits == 64 else i64, None)
+        values = [
+            scalar.cast(x, f64 if x.dtype.is_float else x.dtype if x.dtype in (bool_, u64) else i64)
             for x in check.values
-        )
-        self._report(abi.Site(check.error, check.message, check.hint, check.location, kinds), check.values)
+        ]
+        kinds = tuple((x.dtype, None) for x in values)
+        self._report(abi.Site(check.error, check.message, check.hint, check.location, kinds), values)
         return f"i64 {abi.FAILED}"
 
     def Show(self, stmt: loops.Show) -> None:

@@ -12,7 +12,7 @@ from tegula.ir.expr import Expr, const, node
 from tegula.schedule.machine import Machine
 from tegula.targets.llvm import casts, mathematics
 from tegula.targets.llvm.function import FunctionText, Value
-from tegula.types.dtypes import DType, bool_, f32, f64, i64
+from tegula.types.dtypes import DType, bool_, f32, f64, i64, integer
 
 _BINARY = {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "and": "and", "or": "or", "xor": "xor"}
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "roundeven"}
@@ -159,10 +159,14 @@ class Operations(FunctionText):
             return self.call(x.type, "llvm.fabs", x)
         return self.call(x.type, "llvm.abs", x, Value("i1", "false")) if expr.dtype.kind == "i" else x
 
+    def _sealed(self, x: Value) -> Value:
+        """Hides how an index was computed. LLVM's strength reduction would compute it again inside inner loops."""
+        return self.pure(x.type, f"freeze {x}", x) if x.type == "i64" else x
+
     def _min(self, expr: Expr) -> Value | Expr:
         if not expr.dtype.is_float:
             sign = "s" if expr.dtype.kind == "i" else "u"
-            return self.call(self.type_of(expr), f"llvm.{sign}{expr.op}", *self.operands(expr))
+            return self._sealed(self.call(self.type_of(expr), f"llvm.{sign}{expr.op}", *self.operands(expr)))
         a, b = expr.args if expr.args[0].value is None else expr.args[::-1]
         plain = scalar.select(b < a if expr.op == "min" else a < b, b, a)  # one instruction, which keeps a NaN in `a`
         return scalar.select(scalar.eq(b, b), plain, b)
@@ -179,7 +183,7 @@ class Operations(FunctionText):
         traps |= node("eq", (b, const(-1, dtype)), bool_, b.shape) if signed else traps
         x, y = self.value(a, lanes), self.value(b if positive else scalar.select(traps, 1, b), lanes)
         if not signed:
-            return self.instruction("urem" if is_mod else "udiv", x, y)
+            return self._sealed(self.instruction("urem" if is_mod else "udiv", x, y))
         rest, quotient = (self.opaque(self.instruction(name, x, y), expr) for name in ("srem", "sdiv"))
         rounded_up = scalar.ne(rest, 0) & ((rest ^ b) < 0)
         if is_mod:
@@ -230,13 +234,12 @@ class Operations(FunctionText):
         return self.call(self.type_of(expr), "llvm.fmuladd", self.value(a), self.value(b), self.value(total))
 
     def as_word(self, x: Expr) -> Value:
-        """A scalar in 64 bits."""
-        return self.value(scalar.bitcast(scalar.cast(x, f64), i64) if x.dtype.is_float else scalar.cast(x, i64))
+        """A scalar's bits, widened to 64. An integer keeps its value."""
+        return self.value(scalar.cast(scalar.bitcast(x, integer(x.dtype.bits)) if x.dtype.is_float else x, i64))
 
     def from_word(self, word: Value, dtype: DType) -> Value:
-        if dtype is f32:
-            return self.convert("fptrunc", self.from_word(word, f64), "float")
-        return self.convert("bitcast" if dtype is f64 else "trunc", word, element_type(dtype))
+        bits = self.convert("trunc", word, "i1" if dtype is bool_ else f"i{dtype.bits}")
+        return self.convert("bitcast", bits, element_type(dtype))
 
     def pointer(self, base: Value, offsets: Sequence[Value]) -> Value:
         pointer = self.convert("inttoptr", base, "ptr") if base.type != "ptr" else base

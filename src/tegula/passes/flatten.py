@@ -1,0 +1,45 @@
+"""Merges the last axes of an elementwise statement, so that short rows still fill whole vectors."""
+
+from __future__ import annotations
+
+import functools
+
+from tegula.ir import arrays, scalar
+from tegula.ir.assumptions import Assumptions
+from tegula.ir.expr import AXES, ONE, ZERO, Expr
+from tegula.types import limits
+
+
+class _UnevenError(Exception):
+    """Some operand does not run on from one row into the next."""
+
+
+def with_fewer_axes(target: Expr, value: Expr, assumptions: Assumptions) -> tuple[Expr, Expr]:
+    """The same store, with as many of its last axes merged as the strides allow."""
+    while len(long := [axis for axis, size in enumerate(target.shape) if size.value != 1]) > 1:
+        try:
+            value, target = _merged((value, target), long[-2], long[-1], assumptions)
+        except _UnevenError:
+            break
+    return target, value
+
+
+def _merged(exprs: tuple[Expr, ...], outer: int, inner: int, assumptions: Assumptions) -> list[Expr]:
+    old = exprs[-1].shape
+    size = scalar.clamp(old[outer] * old[inner], 0, limits.EXTENT)
+    shape = arrays.replaced(arrays.replaced(old, outer, ONE), inner, size)
+    index = arrays.replaced(AXES[: len(old)], outer, ZERO)
+
+    @functools.cache
+    def merge(x: Expr) -> Expr:
+        if not x.shape:
+            return x
+        if scalar.is_elementwise(x):
+            return arrays.rebuild(x, tuple(map(merge, x.args)), shape)
+        if x.op in ("view", "fill") and all(arg.free.isdisjoint((AXES[outer], AXES[inner])) for arg in x.args):
+            return arrays.view(x, shape, index)
+        if (flat := arrays.merged(x, (outer, inner), assumptions.decide)) is None:
+            raise _UnevenError
+        return arrays.view(flat, shape, index)
+
+    return list(map(merge, exprs))
