@@ -60,12 +60,12 @@ class Lowered(NamedTuple):
 
 
 def lower(function: Function, machine: Machine) -> Lowered:
-    lowered, module, entries = to_loops(optimise(function, machine), machine), _Module(machine), {}
-    for stmt in walk(lowered.body.body):
+    lowered, module = to_loops(optimise(function, machine), machine), _Module(machine)
+    statements = list(walk(lowered.body.body))
+    for stmt in statements:
         if isinstance(stmt, loops.Show):
             raise unsupported("print", stmt.location, 'return the value, or use the target "cpu"')
-        if isinstance(stmt, loops.Kernel):
-            entries[stmt] = _Kernel(module, stmt).entry()
+    entries = {stmt: _Kernel(module, stmt).entry() for stmt in statements if isinstance(stmt, loops.Kernel)}
     return Lowered(show(lowered), module.text(), module.sites, lowered, entries)
 
 
