@@ -38,6 +38,15 @@ def run_python(*args, **environment):
     return subprocess.run([sys.executable, *map(str, args)], capture_output=True, encoding="utf-8", env=environment)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_torch_thread():
+    """PyTorch's threads wait for each other by spinning, which is very slow while other tests hold the cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="module")
 def smol():
     """The checkpoint, and the model and tokenizer of `transformers`."""
