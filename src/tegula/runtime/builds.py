@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
+import importlib
 import json
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tegula.ir.expr import Expr, const, node
@@ -16,33 +16,27 @@ from tegula.runtime.lock import compiling
 from tegula.schedule.machine import Machine
 from tegula.targets.cpu import abi
 from tegula.targets.cpu.machines import cpu_machine, runs_here
+from tegula.targets.cuda.machines import cuda_machine
 from tegula.targets.llvm import toolchain
 from tegula.types import errors
 from tegula.types.dtypes import DType
-from tegula.types.errors import ArgumentError, LoweringError
+from tegula.types.errors import ArgumentError
 
 _KEPT = 256
 
 
 class BackEnd(NamedTuple):
-    """How a target is compiled for. `lower` imports the back end, which a cache hit never needs."""
+    """How a target is compiled for. Code that `runs` here keeps to `abi`; any other just has its text."""
 
     machine: Machine
-    lower: Callable[[Function], abi.Lowered]
+    lowering: str  # the module with `lower`, which a cache hit never imports
     runs: bool
 
 
 def back_end(target: str, arch: str | None) -> BackEnd:
-    if target != "cpu":
-        raise LoweringError(f"the {target} target cannot compile", 'use target="cpu"')
-    machine = cpu_machine(arch)
-
-    def lower(function: Function) -> abi.Lowered:
-        from tegula.targets.cpu.lower import lower
-
-        return lower(function, machine)
-
-    return BackEnd(machine, lower, runs_here(machine))
+    if target == "cuda":
+        return BackEnd(cuda_machine(arch), "tegula.targets.cuda.lower", runs=False)
+    return BackEnd(cpu_machine(arch), "tegula.targets.cpu.lower", runs_here(cpu_machine(arch)))
 
 
 class Module:
@@ -68,6 +62,7 @@ class Build:
     def __init__(self, function: Function, back_end: BackEnd) -> None:
         self.function, self.back_end, self.ir = function, back_end, show(function)
         self.compiled = False
+        self._lowered: abi.Lowered | None = None
         self._given = len(function.assumptions.guards)
         self._slots = {word: slot for slot, word in enumerate(function.record)}
         located = [stmt.location for stmt in walk(function.body.body)]
@@ -75,17 +70,18 @@ class Build:
         known = [function.assumptions.knows(word) for word in function.record]
         self._key = cache.key_for(self.ir, back_end.machine, known, [self._locations[each] for each in located])
 
-    @functools.cached_property
     def lowered(self) -> abi.Lowered:
-        return self.back_end.lower(self.function)
+        if self._lowered is None:
+            self._lowered = importlib.import_module(self.back_end.lowering).lower(self.function, self.back_end.machine)
+        return self._lowered
 
     def text(self, stage: str) -> str:
         with compiling:
             if stage == "asm":
-                return toolchain.assembly(self.lowered.llvm, self.back_end.machine)
+                return toolchain.assembly(self.lowered().llvm, self.back_end.machine)
             if stage not in ("ir", "loops", "llvm"):
                 raise ArgumentError(f"{stage!r} is not a stage of compilation", "use one of: ir loops llvm asm")
-            return self.ir if stage == "ir" else str(getattr(self.lowered, stage))
+            return self.ir if stage == "ir" else str(getattr(self.lowered(), stage))
 
     def module(self) -> Module:
         """The code that serves the call that was traced."""
@@ -108,11 +104,11 @@ class Build:
         ]
 
     def _compile(self) -> Module:
-        code = toolchain.object_code(self.lowered.llvm, self.back_end.machine)
+        code = toolchain.object_code(self.lowered().llvm, self.back_end.machine)
         guards = [self._encode(guard) for guard in self.function.assumptions.guards[self._given :]]
         sites = [
             [error and error.__name__, message, hint, self._locations.get(at, 0), [(t.name, n) for t, n in values]]
-            for error, message, hint, at, values in self.lowered.sites
+            for error, message, hint, at, values in self.lowered().sites
         ]
         content = json.dumps([guards, sites]).encode() + b"\n" + code
         cache.write(self._key, cache.key_for(guards), content)

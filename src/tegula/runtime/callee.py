@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tegula.frontend.arguments import Arguments, Describe
@@ -13,9 +13,10 @@ from tegula.frontend.program import Program
 from tegula.frontend.trace import Traced, trace
 from tegula.ir.assumptions import Assumptions
 from tegula.ir.builder import Builder
+from tegula.ir.printer import show
 from tegula.runtime import calls, tensors
 from tegula.runtime.lock import compiling
-from tegula.types.errors import ArgumentError, Error
+from tegula.types.errors import ArgumentError
 
 
 class Callee:
@@ -41,6 +42,18 @@ class Callee:
     def interpret(self, /, *args: Any, **kwargs: Any) -> Any:
         return calls.interpret(self.program, self.values(args, kwargs) | self.bound)
 
+    def interpreted_text(self, values: Mapping[str, Any]) -> Callable[[str], str]:
+        """The `text` of the interpret target, which has one stage."""
+        with compiling:
+            ir = show(self.trace(values, tensors.describe_example).function)
+
+        def text(stage: str) -> str:
+            if stage != "ir":
+                raise ArgumentError(f"the interpret target has no stage {stage!r}", 'ask for "ir", or use target="cpu"')
+            return ir
+
+        return text
+
     def checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Checks arguments that are to be bound, and copies their containers, which may change later."""
         patterns = {}
@@ -53,11 +66,8 @@ class Callee:
                     raise ArgumentError(
                         message, f"it takes ({', '.join(self.signature.parameters)})", self.program.location
                     )
-                try:
+                with calls.located(self.program, name):
                     patterns[name] = arguments.read(name, value, self.program.annotations.get(name))[1]
-                except Error as error:
-                    error.location = calls.locate(self.program, name)
-                    raise
         calls.Filled(self.program, [(patterns[name], value) for name, value in values.items()])
         return {name: _snapshot(patterns[name], value) for name, value in values.items()}
 

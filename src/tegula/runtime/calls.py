@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ from tegula.frontend.trace import Traced, trace
 from tegula.runtime import borrows, tensors
 from tegula.runtime.lock import compiling
 from tegula.types.dtypes import i64
-from tegula.types.errors import DomainError, Location
+from tegula.types.errors import DomainError, Error, Location
 
 
 def locate(program: Program, name: str) -> Location:
@@ -31,6 +32,16 @@ def locate(program: Program, name: str) -> Location:
         source, root = source_of(program.function), re.split(r"[.\[]", name)[0]
     parameters = (node for node in ast.walk(source.tree.args) if isinstance(node, ast.arg) and node.arg == root)
     return source.locate(next(parameters, source.tree))
+
+
+@contextlib.contextmanager
+def located(program: Program, name: str = "") -> Iterator[None]:
+    """Gives an error that has no location that of a parameter, or of the `def`."""
+    try:
+        yield
+    except Error as error:
+        error.location = error.location or locate(program, name)
+        raise
 
 
 def parts(pattern: Pattern) -> Mapping[Any, Pattern]:

@@ -14,7 +14,7 @@ from tegula.runtime.calls import Filled
 from tegula.runtime.loader import MISSED, runtime
 from tegula.runtime.lock import compiling
 from tegula.runtime.variants import Table, VariantWriter, signature_table
-from tegula.types.errors import Error, InternalError, LoweringError
+from tegula.types.errors import InternalError, LoweringError
 
 MAX_VARIANTS = 64
 """Past this many, the variant that has gone unused for longest is dropped. Its code stays in the caches."""
@@ -44,14 +44,18 @@ class Dispatcher:
         with compiling:
             traced = self._callee.trace(values, tensors.describe_example)
             build = Build(traced.function, self._back_end)
-            prepared = self._prepare(traced, build)
             if self._back_end.runs:
-                self._add(prepared)
+                self._add(self._prepare(traced, build))
+            else:
+                with calls.located(self._callee.program):
+                    build.lowered()
+                self._callee.tally["compilations"] += 1
         return build
 
     def _refuse(self, /, *args: Any, **kwargs: Any) -> Any:
-        message = f"this machine cannot run code for {self._back_end.machine.cpu} ({self._back_end.machine.triple})"
-        raise LoweringError(message, "leave out arch=, or read the code with .text()", self._callee.program.location)
+        message = f"Tegula cannot run code for {self._back_end.machine.cpu} ({self._back_end.machine.triple}) here"
+        hint = 'use the target "cpu" with no arch; fn.compile(...).text("asm") shows the code for any other'
+        raise LoweringError(message, hint, self._callee.program.location)
 
     def _missed(self, /, *args: Any, **kwargs: Any) -> Any:
         callee, call_variants = self._callee, runtime().call_variants
@@ -98,11 +102,8 @@ class Dispatcher:
             return None
 
     def _prepare(self, traced: Traced, build: Build) -> _Prepared:
-        try:
+        with calls.located(self._callee.program):
             module = build.module()
-        except Error as error:
-            error.location = error.location or self._callee.program.location
-            raise
         self._callee.tally["compilations"] += build.compiled
         return _Prepared(traced, build, module)
 

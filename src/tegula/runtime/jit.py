@@ -88,9 +88,15 @@ class Jitted:
         from tegula.runtime.dispatch import Dispatcher
 
         callee = self._callee()
-        target = _known(target or ("cuda" if self._target == "cuda" else "cpu"))
-        dispatcher = Dispatcher(callee, target, arch or self._arch)
-        return Compiled(dispatcher.call, dispatcher.compile(callee.values(args, kwargs)).text)
+        values, target = callee.values(args, kwargs), _known(target or self._asked() or "cpu")
+        if target == "interpret":
+            return Compiled(callee.interpret, callee.interpreted_text(values))
+        dispatcher = Dispatcher(callee, target, arch or (self._arch if target == self._target else None))
+        return Compiled(dispatcher.call, dispatcher.compile(values).text)
+
+    def _asked(self) -> str | None:
+        default = os.environ.get("TEGULA_TARGET")
+        return self._target or (_known(default, "TEGULA_TARGET=") if default else None)
 
     def _callee(self) -> Callee:
         from tegula.runtime.callee import Callee
@@ -98,8 +104,7 @@ class Jitted:
         return Callee(self._program, self.__signature__, self._bound, self._tally)
 
     def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
-        asked = self._target or os.environ.get("TEGULA_TARGET")
-        if _known(asked or "cpu", "TEGULA_TARGET=") == "interpret":
+        if (asked := self._asked()) == "interpret":
             self.__call__ = self._callee().interpret
         else:
             from tegula.runtime.dispatch import Dispatcher

@@ -149,7 +149,10 @@ class VariantWriter(_Writer):
             return {"kind": kind, "slot": pattern.slot, "widens": pattern.declared, "pattern": self.keep(pattern)}
         if isinstance(pattern, ConstPattern):
             # Captures are fetched from the holder that was traced, so an equal one will not do.
-            alone = id(pattern.value) in self._holders or type(pattern.value).__eq__ is object.__eq__
+            alone = (
+                id(pattern.value) in self._holders
+                or inspect.getattr_static(type(pattern.value), "__eq__") is object.__eq__
+            )
             compared = 0 if alone else self.keep(pattern)
             return {"kind": tables.CONSTANT, "object": self.keep(pattern.value), "pattern": compared}
         assert not isinstance(pattern, Yielded)
@@ -184,7 +187,7 @@ class VariantWriter(_Writer):
             yield struct.unpack("q", struct.pack("d", word))[0] if isinstance(word, float) else word
         yield from [0] * (self._passed * Borrow.SIZE // WORD)
         for tensor, view in self._bound.arrays.items():
-            yield from (self.keep(self._bound.objects[tensor]), self.keep(view), *borrows.span(view))
+            yield from (self.keep(self._bound.objects[tensor]), self.keep(view), *borrows.span(view), 0)
 
     def _yields(self, yields: Iterable[Expr]) -> Iterator[dict[str, int]]:
         slot = 0

@@ -72,7 +72,6 @@ def run(context: Context, variant: Variant) -> int:
     elif status != MISS and not context.error_type:
         c.Py_DecRef(call_with_integers(variant.report, 2, -1, 0))
         fail(context)
-    release_results(context)
     c.Py_DecRef(copies)
     return result
 
@@ -92,6 +91,7 @@ def attempt(context: Context, variant: Variant, values: Words[int]) -> int:
     context.held = 0
     context.suspect = variant.tangled
     result = run(context, variant) if match_call(context, variant, values) else 0
+    release_results(context)
     for position in range(context.held):
         borrow = borrow_at(context, position)
         c.Py_DecRef(borrow.object)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tegula.runtime.native.memory import tegula_allocate
 from tegula.runtime.native.objects import EQUAL, WRITEABLE, Array, DLTensor, Object, call_python, fail, new_reference
 from tegula.runtime.native.subset import WORD, Words, add32, c, c_int, call, float_bits, stack
 from tegula.runtime.native.tables import (
@@ -63,16 +64,19 @@ def lay_out(context: Context, node: Node, address: int, shape: Words[int], steps
     low = address
     high = address + node.item_size
     around = node.item_size
+    dense = node.item_size
     axis = node.size
     while axis:
         axis -= 1
         strides[axis] = around if empty or shape[axis] == 1 else steps[axis] * scale
         around = strides[axis] * shape[axis]
+        dense *= shape[axis]
         low += min(around - strides[axis], 0)
         high += max(around - strides[axis], 0)
     borrow = borrow_at(context, context.held - 1)
     borrow.low = low
     borrow.high = 0 if empty else high
+    borrow.movable = Words[int](0 if node.mutable or high - low != dense else words)
     if node.mutable and not empty and not surely_distinct(node.size, shape, strides, node.item_size):
         context.suspect = 1
     return empty or address != 0
@@ -203,6 +207,16 @@ def match_call(context: Context, variant: Variant, values: Words[int]) -> int:
     return 1
 
 
+def moved_away(context: Context, other: Borrow, written: Borrow) -> int:
+    """Copies a dense read-only tensor in which a `Mut` one starts, as in `f(x, out=x)`. Returns whether it did."""
+    copy = tegula_allocate(context, other.high - other.low) if other.movable and other.low <= written.low else 0
+    if copy:
+        c.memcpy(copy, other.low, other.high - other.low)
+        other.movable[0] += copy - other.low
+        other.high = 0
+    return copy
+
+
 def ranges_meet(context: Context, variant: Variant) -> int:
     """Whether the range of a `Mut` tensor meets that of another. Two bound tensors have been compared before."""
     borrows = context.frame + variant.borrows_at
@@ -210,7 +224,8 @@ def ranges_meet(context: Context, variant: Variant) -> int:
         written = Borrow(borrows + variant.mutables[position] * Borrow.SIZE)
         for index in range(variant.borrowed if variant.mutables[position] < variant.passed else variant.passed):
             other = Borrow(borrows + index * Borrow.SIZE)
-            if other.low < written.high and written.low < other.high and other != written:
+            meets = other.low < written.high and written.low < other.high and other != written
+            if meets and not moved_away(context, other, written):
                 return 1
     return 0
 

@@ -34,6 +34,7 @@ class Borrow(Struct):
     view: int  # keeps the memory alive if the object needed converting
     low: int
     high: int
+    movable: Words[int]  # its address in the record, if it is read-only and fills its range
 
 
 class Check(Struct):
