@@ -2,6 +2,7 @@
 
 # Kernels are checked by Tegula when it compiles them: their annotations and operators are not Python's.
 # mypy: ignore-errors
+# ruff: noqa: F821
 
 import math
 from typing import Annotated

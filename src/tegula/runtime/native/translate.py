@@ -71,7 +71,7 @@ class _Function:
                 pass
             case ast.Expr(value):
                 self.value(value)
-            case ast.Assign([target], value):
+            case ast.Assign([ast.Name() | ast.Attribute() | ast.Subscript() as target], value):
                 self.assign(target, self.value(value))
             case ast.AugAssign(target, op, value):
                 self.assign(target, self.value(ast.BinOp(target, op, value)))
@@ -176,7 +176,7 @@ class _Function:
             case ast.Name() | ast.Attribute() | ast.Subscript():
                 place = self.place(node)
                 return _Value(self.emit(f"load i64, ptr {place.text}"), place.layout)
-            case ast.BinOp(left, op, right):
+            case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
                 return _Value(
                     self.emit(f"{_ARITHMETIC[type(op)]} i64 {self.value(left).text}, {self.value(right).text}")
                 )

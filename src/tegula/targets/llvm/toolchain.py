@@ -75,7 +75,7 @@ def _linker() -> Any:
 
 
 def load(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Any:
-    """Links an object with `imports` and this process. The result maps each export to its address, and owns the code."""
+    """Links an object with `imports` and this process. The result owns the code, and maps exports to addresses."""
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name, address in imports.items():
         library.import_symbol(name, address)
