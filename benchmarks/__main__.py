@@ -4,19 +4,21 @@ import argparse
 import ctypes
 import platform
 import sys
+import time
 
 import llvmlite.binding as llvm
 import torch
 
 import tegula as tg
-from benchmarks import floors, model, operators, startup, table
-from benchmarks.contest import Options, WrongResult
+from benchmarks import model, operators, startup, table
+from benchmarks.contest import CORES, Options, WrongResult, others_seconds
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+BUSY = 0.15  # cores. Peers whose threads spin lose far more than this share, which would flatter Tegula
 
 
 def be_fair_to_peers() -> None:
-    torch.set_num_threads(len(floors.CORES))
+    torch.set_num_threads(len(CORES))
     torch.set_grad_enabled(False)
     if platform.libc_ver()[0] == "glibc":  # keep freed blocks, so that temporaries cost no page faults
         for setting in M_TRIM_THRESHOLD, M_MMAP_THRESHOLD:
@@ -40,12 +42,17 @@ def main() -> int:
         parser.error("no case has such a name. The cases are:\n  " + "\n  ".join(cases))
     be_fair_to_peers()
     note = "; --quick, so the fastest peer may be missing" if args.quick else ""
-    print(f"{llvm.get_host_cpu_name()}, {len(floors.CORES)} cores, torch {torch.__version__}, best of {rounds}{note}\n")
+    print(f"{llvm.get_host_cpu_name()}, {len(CORES)} cores, torch {torch.__version__}, best of {rounds}{note}\n")
     print(table.HEADER, flush=True)
     failed = False
     for name in chosen:
         try:
-            row = table.row(name, cases[name]().run(rounds))
+            contest = cases[name]()
+            start, others = time.perf_counter(), others_seconds()
+            outcome = contest.run(rounds)
+            load = (others_seconds() - others) / (time.perf_counter() - start)
+            row = table.row(name + f" (**unreliable**: other programs used {load:.1f} cores)" * (load > BUSY), outcome)
+            del contest, outcome  # and their tensors
         except (WrongResult, tg.Error) as error:
             row, failed = table.failure(name, error), True
             print(error, file=sys.stderr)

@@ -2,15 +2,18 @@
 
 import contextlib
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 Probe = Callable[[], float]
 """Takes one measurement, in seconds."""
 
+CORES = sorted(os.sched_getaffinity(0))
 PAUSE = 0.1  # lets one pool's threads stop spinning before the next contender starts
 TURN = 0.15  # seconds of repeated calls in one measurement
 HOPELESS = 4  # a peer this many times slower than the best gets no further turns
@@ -93,6 +96,13 @@ def timed(function: Callable[..., object], *args: object, per: int = 1) -> Probe
         return best / per
 
     return probe
+
+
+def others_seconds() -> float:
+    """A clock of the processor time that other programs have used on our cores."""
+    rows = {name: ticks for name, *ticks in map(str.split, Path("/proc/stat").read_text().splitlines())}
+    busy = sum(int(ticks) for core in CORES for ticks in rows[f"cpu{core}"][:3])  # user, nice and system
+    return busy / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
 
 
 @contextlib.contextmanager

@@ -15,13 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 import llvmlite.binding as llvm
 import numpy as np
 
-from benchmarks.contest import Probe
+from benchmarks.contest import CORES, Probe
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 llvm.initialize_native_asmparser()
 
-CORES = sorted(os.sched_getaffinity(0))
 FEATURES = llvm.get_host_cpu_features()
 LANES = 16 if FEATURES.get("avx512f") else 8 if FEATURES.get("avx2") else 4
 VECTOR = f"<{LANES} x float>"

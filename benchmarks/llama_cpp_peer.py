@@ -8,7 +8,7 @@ import gguf
 import llama_cpp
 import numpy as np
 
-from benchmarks.floors import CORES
+from benchmarks.contest import CORES
 from examples.llama import Weights
 
 logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
