@@ -239,7 +239,7 @@ class Tensors:
     def gathered(self, shape, dtype, depth):
         axis, kind = self.integer(0, len(shape) - 1), self.choice(["rows", "plain", "padded"])
         axis = 0 if kind == "rows" else axis
-        size = max(self.size(put(shape, axis, 1)), kind != "padded")
+        size = max(self.size(put(shape, axis, 1)), int(kind != "padded"))
         source, integers = self.tensor(put(shape, axis, size), dtype, depth), self.choice(["i32", "i64"])
         if kind == "rows":
             return f"tg.gather_row({source}, {self.argument(shape[:1], integers, span=(0, size))})"

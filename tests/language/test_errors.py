@@ -14,9 +14,12 @@ import tegula as tg
 from tegula.frontend.python_builtins import FUNCTIONS
 
 HEADER = """\
-import math, random
+import dataclasses, math, random
 import numpy as np
 import tegula as tg
+OPTIONS = {}
+@dataclasses.dataclass
+class Box: items: list = dataclasses.field(default_factory=list)
 def forever(n): return forever(n + 1)
 def f(x, ints, out: tg.Mut[tg.Tensor], n, scale):
 """
@@ -130,6 +133,8 @@ WRONG = {
         ("import os", "top of the file"),
         ("{1: 2}", "dataclass"),
         ("yield x", "return a tuple"),
+        ("if OPTIONS: pass", "a dict"),
+        ("Box()", "give every field a value"),
         ("x.shape = 1", "attribute"),
         ("for i in n: pass", "range(n)"),
         ("with open('file'): pass", "cannot call open"),

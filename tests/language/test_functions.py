@@ -210,6 +210,33 @@ def test_constants_choose_what_is_compiled(jit):
     np.testing.assert_array_equal(combine(x, Mode.MULTIPLY, x, tg.i8, twice=True), np.int8([24]), strict=True)
 
 
+def test_a_result_follows_what_its_helpers_read(jit, monkeypatch):
+    compiled, x = jit(helpers), np.arange(4.0)
+    changes = [
+        lambda: monkeypatch.setattr(PLAIN, "offset", 6),
+        lambda: monkeypatch.setattr(Plain, "shifted", lambda self, x: x - self.offset),
+        lambda: monkeypatch.setitem(SETTINGS, "scale", 4),
+        lambda: monkeypatch.setitem(HALVED.keywords, "shift", 0.25),
+        lambda: monkeypatch.setattr(affine, "__defaults__", (7,)),
+        lambda: monkeypatch.setitem(affine.__kwdefaults__, "shift", 9),
+        lambda: monkeypatch.setitem(globals(), "TABLE", np.ones(1)),
+    ]
+    for change in changes:
+        compiled(x, 1)
+        change()
+        np.testing.assert_array_equal(compiled(x, 1), helpers(x, 1))
+    before = compiled.compilations
+    compiled(x, 2)
+    assert compiled.compilations == before
+
+
+def test_a_result_follows_a_property(jit, monkeypatch):
+    width, layer = jit(lambda layer: layer.width), layers(1)[0]
+    assert width(layer) == 8
+    monkeypatch.setattr(Layer, "width", property(lambda self: -1))
+    assert width(layer) == -1
+
+
 def test_results(jit):
     @jit
     def results(x: Annotated[tg.Tensor, tg.DType("float64"), tg.Shape(4)], n: float):

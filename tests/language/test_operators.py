@@ -305,6 +305,10 @@ def test_creation(jit):
             assert_same(got, expected)
 
 
+def test_elements_and_sums_of_small_new_tensors(jit):
+    assert jit(lambda: (tg.arange(4)[2], tg.sum(tg.arange(4)), tg.sum(tg.tri([2, 2]))))() == (2, 6, 3)
+
+
 def test_writes_are_as_in_numpy(jit):
     def change(x: tg.Mut[tg.Tensor]):
         x[1:] = x[:-1]

@@ -70,11 +70,32 @@ class Evaluator(Statements):
                 return _checked(python_builtins.FUNCTIONS[function], args, kwargs, name)
         if not _is_library(module):
             if isinstance(function, type) and (dataclasses.is_dataclass(function) or hasattr(function, "_fields")):
-                return _construct(function, args, kwargs)
+                return self._construct(function, args, kwargs)
             if isinstance(function, FunctionType):
                 return self._helper(function, {}, args, kwargs)
         hint = "use Tegula's operators, or compute it outside and pass the result in"
         raise CompileError(f"compiled code cannot call {name}", hint)
+
+    def _construct(self, cls: Any, args: list[Value], kwargs: dict[str, Value]) -> Value:
+        """An instance of a named tuple or a dataclass."""
+        signature, is_tuple = _signature(cls), hasattr(cls, "_fields")
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise ArgumentError(f"{cls.__name__}: {error}") from None
+        fields = () if is_tuple else dataclasses.fields(cls)
+        names = list(cls._fields) if is_tuple else [field.name for field in fields]
+        made_anew = {field.name for field in fields if field.default_factory is not dataclasses.MISSING}
+        is_plain = names == list(signature.parameters) and not hasattr(cls, "__post_init__")
+        if not is_plain or not given.keys() >= made_anew:
+            hint = "give every field a value, in a dataclass without __post_init__"
+            raise CompileError(f"compiled code cannot run the initialiser of {cls.__name__}", hint)
+        capture = self.arguments.capture
+        values = [
+            given[name] if name in given else capture(signature.parameters[name], "default", False, name)
+            for name in names
+        ]
+        return cls._make(values) if is_tuple else Record(cls, dict(zip(names, values)))
 
     def _helper(
         self, function: FunctionType, annotations: dict[str, Any], args: list[Value], kwargs: dict[str, Value]
@@ -185,16 +206,3 @@ def _bind(
         return {key: bound[key] if key in bound else default(key) for key in signature.parameters}
     except KeyError as error:
         raise ArgumentError(f"{name}: missing the argument {error}") from None
-
-
-def _construct(cls: Any, args: list[Value], kwargs: dict[str, Value]) -> Value:
-    try:
-        bound = _signature(cls).bind(*args, **kwargs)
-    except TypeError as error:
-        raise ArgumentError(f"{cls.__name__}: {error}") from None
-    bound.apply_defaults()
-    if hasattr(cls, "_fields"):
-        return cls._make(bound.arguments.values())
-    if hasattr(cls, "__post_init__") or [field.name for field in dataclasses.fields(cls)] != list(bound.arguments):
-        raise CompileError(f"compiled code cannot run the initialiser of {cls.__name__}", "use a plain dataclass")
-    return Record(cls, dict(bound.arguments))

@@ -138,10 +138,10 @@ class Expressions(Flow):
         if isinstance(owner, Record | tuple):
             cls = owner.type if isinstance(owner, Record) else type(owner)
             member = inspect.getattr_static(cls, name, None)
-            if isinstance(member, property):
-                return self.call(member.fget, [owner], {})
             if hasattr(cls, name):
                 value = self.arguments.capture(cls, name, False, name)
+                if isinstance(member, property):
+                    return self.call(member.fget, [owner], {})
                 return Method(value, owner) if isinstance(member, FunctionType) else value
         elif not isinstance(owner, Expr | list | Iteration | Closure | Method | Text | Grid | slice) and hasattr(
             owner, name

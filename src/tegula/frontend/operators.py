@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
@@ -97,6 +97,8 @@ def truth(value: Value) -> Value:
     if isinstance(value, Array | Expr):
         expr = as_scalar(value)
         return plain(expr if expr.dtype is bool_ else scalar.ne(expr, 0))
+    if isinstance(value, Sized) and not isinstance(value, tuple | list | str | range):
+        raise CompileError(f"compiled code cannot tell when {describe(value)} becomes empty", "test it outside")
     return bool(value)
 
 

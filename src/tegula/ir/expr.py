@@ -172,13 +172,14 @@ def node(
     """The one node with these parts, unsimplified. The variables that it `binds` are not free in it."""
     key = (op, args, dtype, shape, attr)
     if (made := _nodes.get(key)) is None:
-        made = _nodes[key] = Expr()
+        made = Expr()
         made.op, made.args, made.dtype, made.shape, made.attr = key
         made.lo, made.hi = dtype.low, dtype.high
         made.free = _NOTHING.union(*[part.free for part in args + shape]) - binds
         made.depth = 1 + max([arg.depth for arg in args], default=-1)
         orders = [arg.order for arg in args]
         made.order = (max(orders, default=(-1,))[0], op, dtype.name, orders, repr(attr))
+        made = _nodes.setdefault(key, made)  # only now, so that no other thread sees it half made
     if bounds and dtype.low <= bounds[0] <= bounds[1] <= dtype.high:
         made.lo, made.hi = max(made.lo, bounds[0]), min(made.hi, bounds[1])
     return made
