@@ -15,7 +15,7 @@ from tegula.ir.assumptions import Assumptions
 from tegula.ir.builder import Builder
 from tegula.ir.printer import show
 from tegula.runtime import calls, tensors
-from tegula.runtime.lock import compiling
+from tegula.runtime.lock import building
 from tegula.types.errors import ArgumentError
 
 
@@ -44,7 +44,7 @@ class Callee:
 
     def interpreted_text(self, values: Mapping[str, Any]) -> Callable[[str], str]:
         """The `text` of the interpret target, which has one stage."""
-        with compiling:
+        with building():
             ir = show(self.trace(values, tensors.describe_example).function)
 
         def text(stage: str) -> str:
@@ -57,7 +57,7 @@ class Callee:
     def checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Checks arguments that are to be bound, and copies their containers, which may change later."""
         patterns = {}
-        with compiling, (builder := Builder(Assumptions())).active():
+        with building(), (builder := Builder(Assumptions())).active():
             arguments = Arguments(builder, tensors.describe)
             for name, value in values.items():
                 parameter = self.signature.parameters.get(name)

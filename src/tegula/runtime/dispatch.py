@@ -12,7 +12,7 @@ from tegula.runtime.builds import Build, Module, back_end
 from tegula.runtime.callee import Callee
 from tegula.runtime.calls import Filled
 from tegula.runtime.loader import MISSED, runtime
-from tegula.runtime.lock import compiling
+from tegula.runtime.lock import building
 from tegula.runtime.variants import Table, VariantWriter, signature_table
 from tegula.types.errors import InternalError, LoweringError
 
@@ -41,7 +41,7 @@ class Dispatcher:
 
     def compile(self, values: Mapping[str, Any]) -> Build:
         """Makes the variant for some tensor types or examples."""
-        with compiling:
+        with building():
             traced = self._callee.trace(values, tensors.describe_example)
             build = Build(traced.function, self._back_end)
             if self._back_end.runs:
@@ -62,7 +62,7 @@ class Dispatcher:
         values = callee.values(args, kwargs)
         if (result := call_variants(self._variants, *values.values())) is not MISSED:
             return result
-        with compiling:
+        with building():
             traced = callee.trace(values)
             self._fill(calls.arguments_of(traced, values))  # refuses bad arguments before any compiling
             prepared = self._prepare_or_decline(traced)

@@ -12,6 +12,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from tegula.frontend.program import Program
+from tegula.runtime.lock import building
 from tegula.types.annotations import Const
 from tegula.types.errors import LoweringError
 
@@ -107,9 +108,10 @@ class Jitted:
         if (asked := self._asked()) == "interpret":
             self.__call__ = self._callee().interpret
         else:
-            from tegula.runtime.dispatch import Dispatcher
+            with building():
+                from tegula.runtime.dispatch import Dispatcher
 
-            self.__call__ = Dispatcher(self._callee(), asked or "cpu", self._arch, falls_back=not asked).call
+                self.__call__ = Dispatcher(self._callee(), asked or "cpu", self._arch, falls_back=not asked).call
         return self.__call__(*args, **kwargs)
 
 
