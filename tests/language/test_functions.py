@@ -126,6 +126,22 @@ def grows_in_a_constant_loop(x, n):
     return [*parts, x]
 
 
+def run_time_shape(x, n):
+    total, k = x[:n] * 0, 0
+    for i in range(n):
+        total = total + (x * i)[1 : 1 + n]
+    while k < n:
+        total, k = total * x[k : k + 1], k + 1
+    return [total]
+
+
+def none_before_the_loop(x, n):
+    last = None
+    for i in range(2000):
+        last = x * (i + n)
+    return [last]
+
+
 def keeps_the_previous_tensor(x, n):
     for _ in range(2):
         previous = x
@@ -138,6 +154,7 @@ def keeps_the_previous_tensor(x, n):
     [
         *(helpers, containers, rows, scalar_becomes_an_array, swapped_tensors, shape_depends_on_a_branch),
         *(returns_early, double_buffer, grows_in_a_constant_loop, keeps_the_previous_tensor),
+        *(run_time_shape, none_before_the_loop),
     ],
 )
 def test_as_in_python(jit, function):

@@ -31,6 +31,7 @@ STATEMENT_STEPS = 10
 Names = dict[str, Value]
 Body = Callable[[Value], None]
 
+_ENDLESS = Iteration(i64.high, lambda _: None, True)
 _ONE_PATH = Unusable("is set on only some of the paths that lead here", "give it a value before the branch or loop")
 _IN_BLOCK = Unusable(
     "is set inside a block, and blocks can pass values to one another, or out, only through tensors",
@@ -138,15 +139,17 @@ class Flow:
     def loop(self, items: Iteration, body: Body) -> None:
         """Rolls the loop if it can. It is unrolled if its body needs the item at compile time."""
         if not isinstance(items.length, int) or (items.rolls and items.length > 1):
-            doomed = len(self.builder.doomed)
+            doomed, unrolls = (
+                len(self.builder.doomed),
+                isinstance(items.length, int) and items.length <= limits.UNROLLED,
+            )
             try:
-                if self._roll(items, body):
+                if self._roll(items, body, unrolls):
                     return
             except NotConstantError as error:
-                if not isinstance(items.length, int):
-                    raise
-                if items.length > limits.UNROLLED:
+                if isinstance(items.length, int) and not unrolls:
                     error.message += f", and a loop of more than {limits.UNROLLED} iterations is not unrolled"
+                if not unrolls:
                     raise
             del self.builder.doomed[doomed:]
         check_length(items.length)
@@ -163,15 +166,17 @@ class Flow:
         """
         frame, builder = self.frame, self.builder
         outer, start, doomed = frame.names.get(FINISHED, False), self.steps, len(builder.doomed)
-        frame.names[FINISHED] = False
+        frame.names[FINISHED], unrolls = False, False
 
         def finish() -> None:
             frame.names.update({BREAK: True, FINISHED: True})
 
         def unroll(may_go_on: Callable[[], bool]) -> None:
+            nonlocal unrolls
             for _ in range(limits.UNROLLED + 1):
                 if not (self.is_staying() and may_go_on()) or isinstance(holds := test(), Expr):
                     return
+                unrolls = True
                 with self._iteration():
                     body() if holds else finish()
 
@@ -185,7 +190,7 @@ class Flow:
             frame.names = after
         else:
             try:
-                self._roll(Iteration(i64.high, lambda _: None, True), lambda _: self.branch(test(), body, finish))
+                self._roll(_ENDLESS, lambda _: self.branch(test(), body, finish), unrolls)
                 if frame.names[BREAK] is False and VALUE in frame.names:
                     frame.names[RETURN] = True  # nothing else ends this loop
             except NotConstantError:
@@ -208,35 +213,46 @@ class Flow:
         names.update(dict.fromkeys(self.frame.partial & names.keys() - known, _ONE_PATH))
         names[CONTINUE] = False
 
-    def _roll(self, items: Iteration, body: Body) -> bool:
-        """Evaluates the body until the names at its head can stand for those at its end."""
-        builder, frame = self.builder, self.frame
-        location, before, doomed = builder.location, frame.names, len(builder.doomed)
-        count = as_integer(items.length, "a loop's length")
-        index, merge, head = index_var("i", count), Merge(is_loop=True), dict(before)
+    def _settle(self, merge: Merge, index: Var, body: Callable[[], None]) -> tuple[Region, Names, Names, int]:
+        """Evaluates a loop's body until the names at its head can stand for those at its end.
+
+        Returns the body, the names at its head and at its end, and the steps that one pass took.
+        """
+        head, doomed = dict(self.frame.names), len(self.builder.doomed)
         while True:
-            del builder.doomed[doomed:]
+            del self.builder.doomed[doomed:]
             start = self.steps
-            region, after = self._run(head | STAYING, lambda: body(items.item(plain(index))))
+            region, after = self._run(head | STAYING, body)
             after[CONTINUE] = False
             merge.local = defined(region.body) | {index}
             changed = (name for name, value in head.items() if after.get(name, value) is not value)
             widened = {name: new for name in changed if (new := merge.widen(head[name], after[name])) is not head[name]}
             head |= widened
             if widened.keys() <= {BREAK, RETURN}:  # which the body does not read
-                break
-        if (
-            not region.body
-            and isinstance(items.length, int)
-            and items.length <= min(limits.UNROLLED, limits.FOLDED // (self.steps - start + 1))
-        ):
+                return region, head, after, self.steps - start
+
+    def _roll(self, items: Iteration, body: Body, unrolls: bool, keeps_shapes: bool = False) -> bool:
+        """Emits a loop, unless it `unrolls` and is better so."""
+        builder, frame = self.builder, self.frame
+        location, before, doomed = builder.location, frame.names, len(builder.doomed)
+        count = as_integer(items.length, "a loop's length")
+        index, merge = index_var("i", count), Merge(is_loop=True, keeps_shapes=keeps_shapes)
+        try:
+            region, head, after, steps = self._settle(merge, index, lambda: body(items.item(plain(index))))
+        except NotConstantError:
+            if unrolls or keeps_shapes or not merge.doubts_a_shape:
+                raise
+            del builder.doomed[doomed:]
+            return self._roll(items, body, unrolls, keeps_shapes=True)
+        if unrolls and not region.body and steps * count.hi <= limits.FOLDED:
             return False  # only scalars change, and unrolled they may stay constants
-        for name in after.keys() - head.keys():
-            certain = name == VALUE or (count.lo > 0 and name not in frame.partial)
-            head[name] = merge.introduce(after[name]) if certain else _ONE_PATH
-        head = {name: head[name] for name in [*before, *after]}
+        fresh = [name for name in after if isinstance(head.get(name, _ONE_PATH), Unusable)]
+        for name in fresh:
+            certain = count.lo > 0 and (name in head or name not in frame.partial)
+            is_new_result = name == VALUE and name not in head
+            head[name] = merge.introduce(after[name]) if certain or is_new_result else head.get(name, _ONE_PATH)
         builder.location = location
-        inits = self._flows(merge, head, before)
+        inits = self._flows(merge, head, {name: value for name, value in before.items() if name not in fresh})
         with builder.region(region):
             stop = as_scalar(elementwise.or_(after[BREAK], after[RETURN]))
             region.yields = (*self._flows(merge, head, after).values(), stop)

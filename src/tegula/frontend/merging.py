@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 from tegula.catalog.broadcast import number_as
-from tegula.catalog.values import Array, Axis, Value, as_scalar, describe, extents, is_scalar, stretching, tensor
+from tegula.catalog.values import (
+    Array,
+    Axis,
+    Value,
+    as_scalar,
+    braces,
+    describe,
+    extents,
+    is_scalar,
+    stretching,
+    tensor,
+)
 from tegula.frontend.objects import Unusable, is_opaque, layout, leaves, parts, refilled
 from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
-from tegula.ir.expr import TRUE, Buffer, Expr, Var, const
+from tegula.ir.expr import TRUE, Buffer, Expr, Shape, Var, const
 from tegula.types.dtypes import DType, bool_, f64, i64
+from tegula.types.errors import ShapeError
 
 UNSET = object()
 """The value of a name on a path that never reads it."""
+
+_KEEP_SHAPE = "create the tensor beforehand and write into it, or give the value of another shape another name"
 
 
 class Merge:
@@ -22,8 +37,10 @@ class Merge:
     `widen` makes a value general enough to stand for another as well; `flows` then says what each variable receives.
     """
 
-    def __init__(self, is_loop: bool) -> None:
-        self.is_loop = is_loop
+    def __init__(self, is_loop: bool, keeps_shapes: bool = False) -> None:
+        """With `keeps_shapes`, a tensor whose shape only run time can compare is checked then to have kept it."""
+        self.is_loop, self.keeps_shapes = is_loop, keeps_shapes
+        self.doubts_a_shape = False  # whether `keeps_shapes` would have helped
         self.own: set[Var] = set()
         self.local: set[Var] = set()  # defined within the branch or loop, and so of no use outside
 
@@ -116,13 +133,14 @@ class Merge:
         return Axis(size, capacity, flag), const(capacity)
 
     def _tensor_axis(self, a: Expr, b: Expr) -> tuple[Axis, Expr] | Unusable:
-        if self._escapes(a) and self._escapes(b):
-            if current().assumptions.decide(scalar.eq(a, b)):
+        if self._escapes(a):
+            same = current().assumptions.decide(scalar.eq(a, b))
+            if same or (same is None and self.keeps_shapes):
                 return Axis(a), a
-            if not self.is_loop:
+            if self._escapes(b) and not self.is_loop:
                 return Axis(self._new(Var("n", lo=0, hi=max(a.hi, b.hi)))), scalar.maximum(a, b)
-        hint = "write into it with += or x[...] = value, or keep its shape with x = tg.reshape(value, x.shape)"
-        return Unusable("is a tensor whose shape may depend on the path taken", hint)
+            self.doubts_a_shape |= same is None
+        return Unusable("is a tensor whose shape may depend on the path taken", _KEEP_SHAPE)
 
     def flows(self, merged: Value, value: Value) -> dict[Var, Expr | None]:
         """What each variable in `merged` receives from a path on which the name holds `value`."""
@@ -133,6 +151,8 @@ class Merge:
         if isinstance(merged, Expr) and merged in self.own:
             pairs = [(merged, None if value is UNSET else scalar.cast(as_scalar(value), merged.dtype))]
         elif isinstance(merged, Array) and (buffer := _root(merged)) in self.own:
+            if self.keeps_shapes and isinstance(value, Array) and not merged.is_tile:
+                value = _checked_shape(value, merged.extents)
             variables = [buffer, *(part for axis in merged.axes for part in (axis.size, axis.stretches))]
             pairs = zip(variables, [None] * len(variables) if value is UNSET else _contents(merged, value))
         return {var: source for var, source in pairs if isinstance(var, Var) and var in self.own}
@@ -152,6 +172,13 @@ def renamed(value: Value, mapping: dict[Expr, Expr]) -> Value:
 
 def _root(x: Array) -> Expr:
     return arrays.unview(x.expr)[0]
+
+
+def _checked_shape(x: Array, shape: Shape) -> Array:
+    same = functools.reduce(Expr.__and__, map(scalar.eq, x.extents, shape), TRUE)
+    message = f"this loop changes the shape of a tensor from {braces(shape)} to {braces(shape)}"
+    current().check(same, ShapeError, message, *shape, *x.extents, hint=_KEEP_SHAPE)
+    return tensor(arrays.corner(x.expr, shape), x.dtype)
 
 
 def _as_tile(x: Array) -> Array:
