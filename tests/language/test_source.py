@@ -70,12 +70,12 @@ def test_a_helper_in_a_module_with_a_standard_name(jit, module_from, monkeypatch
     assert jit(lambda x: module.twice(x))(4) == 8
 
 
-def test_a_function_from_a_string(jit, monkeypatch):
-    text, scope = "def f(x):\n    return x + 1\n", {}
-    exec(compile(text, "<unknown text>", "exec"), scope)
+def test_a_function_from_a_string(jit, target, monkeypatch):
+    text, file, scope = "def f(x):\n    return x + 1\n", f"<text for {target}>", {}
+    exec(compile(text, file, "exec"), scope)
     with pytest.raises(tg.CompileError, match=r"(?s)no source.*define it in a file"):
         jit(scope["f"])(1)
-    monkeypatch.setitem(linecache.cache, "<unknown text>", (len(text), None, text.splitlines(True), "<unknown text>"))
+    monkeypatch.setitem(linecache.cache, file, (len(text), None, text.splitlines(True), file))
     assert jit(scope["f"])(1) == 2
 
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from tegula.ir import polynomial, scalar
-from tegula.ir.expr import AXES, ONE, TRUE, ZERO, Buffer, Expr, Shape, const, node
+from tegula.ir.expr import AXES, ONE, TRUE, ZERO, Buffer, Expr, Shape, const, node, nodes
 
 _BOUND = frozenset(AXES)
 
@@ -31,7 +31,7 @@ def view(source: Expr, shape: Shape, indices: Sequence[Expr]) -> Expr:
         return view(source.args[0], shape, at(source.args[1:], indices))
     if source.op == "fill":
         return fill(shape, at(source.args, indices)[0])
-    if not source.shape and not source.buffers:
+    if not is_array(source):
         return fill(shape, source)
     return node("view", (source, *indices), source.dtype, shape, None, (source.lo, source.hi), _BOUND)
 
@@ -159,8 +159,10 @@ def is_memory(x: Expr) -> bool:
 
 
 def is_array(x: Expr) -> bool:
-    """Whether `x` has axes or reads memory. The other expressions are plain scalars."""
-    return bool(x.shape) or any(isinstance(var, Buffer) for var in x.free)
+    """Whether `x` has axes, reads memory or takes an element of an array. The other expressions are plain scalars."""
+    if x.shape or any(isinstance(var, Buffer) for var in x.free):
+        return True
+    return bool(x.args) and any(part.op == "view" for part in nodes([x]))
 
 
 REBUILDERS: dict[str, Callable[[Expr, Shape, Shape], Expr]] = {
