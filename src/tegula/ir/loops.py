@@ -45,7 +45,6 @@ class Prefetch(Stmt):
 
     base: Expr
     offset: Expr
-    level: int = 1
 
     USES = ("base", "offset")
 
@@ -112,6 +111,11 @@ def splat(x: Expr, width: int) -> Expr:
 def shuffle(a: Expr, b: Expr, order: Sequence[int]) -> Expr:
     """The lanes that `order` picks from those of `a` followed by those of `b`."""
     return node("shuffle", (a, b), a.dtype, vector(len(order)), tuple(order))
+
+
+def repeat(x: Expr, times: int) -> Expr:
+    """The lanes of `x`, several times over."""
+    return x if times == 1 else shuffle(x, x, [*range(lanes(x))] * times)
 
 
 def reinterpret(x: Expr, dtype: DType) -> Expr:

@@ -13,8 +13,8 @@ from tegula.ir.accesses import Access, Role, contains, follows
 from tegula.ir.expr import AXES, ONE, Buffer, Expr, Shape, const, index_var
 from tegula.ir.stmt import Function, Let, Region, Stmt, Store, Task
 from tegula.passes import tiling
-from tegula.passes.fusion import Fuser, Root, is_elementwise
 from tegula.passes.flatten import with_fewer_axes
+from tegula.passes.fusion import Fuser, Root, is_elementwise
 from tegula.passes.windows import Window, boxed, compute
 from tegula.schedule.layout import last_long_axis
 from tegula.schedule.machine import Machine

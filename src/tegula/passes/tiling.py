@@ -36,7 +36,8 @@ def for_product(value: Expr, assumptions: Assumptions, machine: Machine) -> Size
     streamed = scalar.clamp((1 << 16) // line_bytes // 16 * 16, 16, 512)  # lines along the inner axis, read once
     chosen: tuple[Expr | None, Expr | None]
     if assumptions.at_most(rows, machine.skinny):
-        by_rows = scalar.clamp(round_up(scalar.cdiv(columns, machine.cores), 64), 64, 1024)
+        widest = 1024 if assumptions.at_most(rows, 1) else 4096
+        by_rows = scalar.clamp(round_up(scalar.cdiv(columns, machine.cores), 64), 64, widest)
         chosen = None, streamed if is_contiguous(b, len(b.shape) - 2, assumptions) else by_rows
     elif assumptions.at_most(columns, machine.skinny):
         chosen = round_up(streamed, _ROWS), None

@@ -5,31 +5,42 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from tegula.ir import arrays, loops, scalar
 from tegula.ir.assumptions import Assumptions
 from tegula.ir.builder import Builder
 from tegula.ir.expr import ZERO, Buffer, Expr, Shape, Var, const
+from tegula.ir.stmt import Region
 from tegula.schedule import layout
 from tegula.schedule.layout import Memory
 from tegula.schedule.machine import Machine
 from tegula.schedule.planning import Plan
-from tegula.types.dtypes import DType
+from tegula.types.dtypes import DType, i64
 from tegula.types.errors import ResourceError
 
 _LARGEST_IN_ARENA = 1 << 20
 SLACK = 8 * layout.LINE  # past every scratch buffer, so that a vector that starts inside it can be read whole
 
 
+class Block(NamedTuple):
+    """The kernel that is being written."""
+
+    arena: Var
+    setup: Region
+    grid: list[tuple[Var, Expr]]  # each index and its count, slowest first
+    steady: set[Var]  # what never changes within a block, nor between blocks with the same indices
+
+
 class Context(Builder):
-    """`plan` and `arena` belong to the kernel that is being written, or to the host."""
+    """`plan` belongs to the kernel that is being written, or to the host."""
 
     def __init__(self, assumptions: Assumptions, machine: Machine) -> None:
         super().__init__(assumptions)
         self.machine = machine
         self.memory: dict[Expr, Memory] = {}
         self.plan = Plan()
-        self.arena: Var | None = None
+        self.block: Block | None = None
         self._releases: dict[Expr, Callable[[], None]] = {}
 
     def locate(self, source: Expr) -> Memory:
@@ -66,9 +77,9 @@ class Context(Builder):
         """Finds memory for a buffer until it is released. With `multiples`, its axes are padded to them."""
         shape = buffer.shape if multiples is None else layout.room(buffer.shape, multiples)
         size = layout.byte_size(buffer.dtype, shape)
-        if self.arena is not None and size.hi <= _LARGEST_IN_ARENA:
+        if self.block and size.hi <= _LARGEST_IN_ARENA:
             start = self.plan.take_span(size.hi)
-            base, offset, release = self.arena, const(start), functools.partial(self.plan.give_span, start)
+            base, offset, release = self.block.arena, const(start), functools.partial(self.plan.give_span, start)
         else:
             slot = self.plan.take_slot()
             base, offset, release = self.reserve(size + SLACK, slot), ZERO, functools.partial(self.plan.give_slot, slot)
@@ -83,6 +94,38 @@ class Context(Builder):
     def row_multiples(self, shape: Shape) -> dict[int, int]:
         axis = layout.last_long_axis(shape)
         return {} if axis is None else {axis: self.machine.lanes}
+
+    def nest(self, sizes: Shape, body: Callable[..., None], index: Shape = ()) -> None:
+        """`body(*index)` for each index within `sizes`."""
+        if sizes:
+            self.loop(sizes[0], lambda i: self.nest(sizes[1:], body, (*index, i)))
+        else:
+            body(*index)
+
+    @contextlib.contextmanager
+    def remembered(self, source: Expr, dtype: DType, shape: Shape, fill: Callable[[Buffer], None]) -> Iterator[Buffer]:
+        """Scratch memory that `fill` derives from `source`, again only if that differs from the last block's."""
+        block = self.block
+        if block is None or not source.free <= block.steady:
+            with self.scratch(dtype, shape) as buffer:
+                fill(buffer)
+                yield buffer
+            return
+        own = {index: count for index, count in block.grid if index in source.free}
+        key, note = arrays.linear(list(own), tuple(own.values())), const(self.plan.take_span(16, lasting=True))
+        buffer, strides = Buffer("kept", dtype, shape), layout.dense_strides(dtype, shape)
+        block.setup.body.append(loops.Write(block.arena, note, const(-1)))
+
+        def renew() -> None:
+            base = self.reserve(layout.byte_size(dtype, shape) + SLACK, self.plan.take_slot(lasting=True))
+            self.memory[buffer] = Memory(base, ZERO, strides)
+            fill(buffer)
+            self.write(block.arena, note, key)
+            self.write(block.arena, note + 8, base)
+
+        self.branch(scalar.ne(self.read(i64, 0, block.arena, note), key), renew)
+        self.memory[buffer] = Memory(self.read(i64, 0, block.arena, note + 8), ZERO, strides)
+        yield buffer
 
     @contextlib.contextmanager
     def scratch(self, dtype: DType, shape: Shape, multiples: dict[int, int] | None = None) -> Iterator[Buffer]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tegula.ir import arrays, loops, polynomial, scalar
-from tegula.ir.accesses import is_source
+from tegula.ir.accesses import Role, everywhere, is_source, reached
 from tegula.ir.expr import ZERO, Expr, Shape, Var
 from tegula.schedule.context import Context
 from tegula.schedule.layout import step_kind
@@ -112,3 +112,12 @@ class Elements:
             )
         else:
             context.write(memory.base, loops.splat(self._spread(offset, i64), self.width), value, self.count)
+
+
+def prefetch(context: Context, x: Expr, index: Shape) -> None:
+    """Asks for the memory outside the block's scratch that `x[index]` reads, unless a step of the index shares it."""
+    moving = [everywhere(x.shape).index[axis] for axis, size in enumerate(x.shape) if size.hi > 1]
+    for source, access in reached(x, everywhere(x.shape)):
+        if is_source(source) and access.role <= Role.ELEMENT and (memory := context.locate(source)).padded is None:
+            if all(any(axis in entry.free for entry in access.index) for axis in moving):
+                context.emit(loops.Prefetch(memory.base, memory.at(arrays.at(access.index, index))))

@@ -11,6 +11,7 @@ from tegula.ir.expr import AXES, ZERO, Expr, Shape, const
 from tegula.types.dtypes import DType, f64
 
 LINE = 64  # bytes of a cache line
+STREAMS = 8  # runs of memory that a core reads fastest side by side
 _FIXED_PITCH = 512  # a scratch axis that cannot be longer gets all this room, so that its stride is a constant
 
 

@@ -7,12 +7,11 @@ import dataclasses
 from tegula.ir import arrays, loops, scalar
 from tegula.ir.accesses import Role, contains, everywhere, reached
 from tegula.ir.expr import ZERO, Buffer, Expr, Var, index_var, nodes
-from tegula.ir.stmt import Function, Let, Print, Region, Stmt, Store, Task, defined, needed, walk, written
+from tegula.ir.stmt import Function, Let, Print, Region, Stmt, Store, Task, needed, walk, written
 from tegula.schedule import costs, layout
-from tegula.schedule.context import SLACK, Context
+from tegula.schedule.context import SLACK, Block, Context
 from tegula.schedule.elements import Elements
 from tegula.schedule.machine import Machine
-from tegula.schedule.outer_products import Reuse
 from tegula.schedule.planning import Plan
 from tegula.schedule.products import product, result_multiples
 from tegula.schedule.sweeps import Output, sweep
@@ -43,7 +42,6 @@ class _Lowering(Context):
                 if isinstance(stmt, Let) or stmt.whole:
                     buffer = stmt.var if isinstance(stmt, Let) else arrays.unview(stmt.target)[0]
                     self.multiples.setdefault(buffer, result_multiples(self, stmt.value))
-        self.reuses: dict[Expr, Reuse] = {}
 
     def body(self, region: Region) -> Region:
         waiting = list(region.body)
@@ -83,7 +81,7 @@ class _Lowering(Context):
         if buffer in self.results:
             base = self.reserve(layout.byte_size(buffer.dtype, buffer.shape), None)
             self.memory[buffer] = layout.Memory(base, ZERO, layout.dense_strides(buffer.dtype, buffer.shape))
-        elif self.arena is None or buffer in self.dense:
+        elif self.block is None or buffer in self.dense:
             self.multiples.pop(buffer, None)
             self.place(buffer)
         else:
@@ -96,10 +94,10 @@ class _Lowering(Context):
         if value.op != "dot":
             sweep(self, outputs)
         elif whole and self.multiples.get(arrays.unview(target)[0]) == result_multiples(self, value):
-            product(self, target, value, self.reuses.get(value))
+            product(self, target, value)
         else:
             with self.scratch(value.dtype, value.shape, result_multiples(self, value)) as buffer:
-                product(self, buffer, value, self.reuses.get(value))
+                product(self, buffer, value)
                 sweep(self, [Output(target, buffer, whole)])
 
     def _print(self, stmt: Print) -> None:
@@ -111,34 +109,27 @@ class _Lowering(Context):
         self.emit(loops.Show(stmt.message, kinds, tuple(words)))
 
     def _kernel(self, task: Task) -> None:
-        host, self.plan, self.arena, setup = self.plan, Plan(), Var("arena"), Region()
-        order = self._block_order(task, setup)
-        count = scalar.product(task.counts)
-        block = rest = index_var("block", count)  # type: Expr
+        steady = (needed([task]) | set(task.indices)) - written([task])
+        host, self.plan = self.plan, Plan()
+        self.block = block = Block(Var("arena"), Region(), _grid_order(task, steady), steady)
+        number = index_var("block", count := scalar.product(task.counts))
         with self.region() as body:
-            for position, (index, size) in reversed(list(enumerate(order))):
-                size = scalar.maximum(size, 1)
-                self.emit(Let(index, rest % size if position else rest))
-                rest //= size
+            rest: Expr = number
+            for position, (index, size) in reversed(list(enumerate(block.grid))):
+                self.emit(Let(index, rest % scalar.maximum(size, 1) if position else rest))
+                rest //= scalar.maximum(size, 1)
             body.body += self.body(task.body).body
-        assert isinstance(block, Var)
-        kernel = loops.Kernel(
-            count, costs.nanoseconds(task), self.plan.arena_size + SLACK, self.arena, block, setup, body
-        )
-        self.plan, self.arena, self.location = host, None, task.location
-        self.emit(kernel)
+        size, cost = self.plan.arena_size + SLACK, costs.nanoseconds(task)
+        self.plan, self.block, self.location = host, None, task.location
+        self.emit(loops.Kernel(count, cost, size, block.arena, number, block.setup, body))
 
-    def _block_order(self, task: Task, setup: Region) -> list[tuple[Var, Expr]]:
-        """The grid's axes, slowest first: blocks that pack the same right operand follow one another."""
-        changing = (defined([task]) - set(task.indices)) | written([task])
-        values = [stmt.value for stmt in walk([task]) if isinstance(stmt, Let | Store) and stmt.value]
-        axes, slow = list(zip(task.indices, task.counts)), None
-        self.reuses = {}
-        for dot in (value for value in values if value.op == "dot" and changing.isdisjoint(value.args[1].free)):
-            own = [(index, count) for index, count in axes if index in dot.args[1].free]
-            key = arrays.linear([index for index, _ in own], tuple(count for _, count in own))
-            self.reuses[dot], slow = Reuse(key, setup), own if slow is None else slow
-        return sorted(axes, key=lambda axis: axis not in (slow or ()))
+
+def _grid_order(task: Task, steady: set[Var]) -> list[tuple[Var, Expr]]:
+    """The grid's axes, slowest first: blocks that pack the same right operand follow one another."""
+    values = (stmt.value for stmt in walk([task]) if isinstance(stmt, Let | Store) and stmt.value)
+    rights = (value.args[1].free for value in values if value.op == "dot")
+    slow = next((free for free in rights if free <= steady), frozenset())
+    return sorted(zip(task.indices, task.counts), key=lambda axis: axis[0] not in slow)
 
 
 def _take_group(waiting: list[Stmt]) -> list[Stmt]:

@@ -3,170 +3,125 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from tegula.ir import loops, scalar
-from tegula.ir.expr import ONE, ZERO, Buffer, Expr, const
-from tegula.ir.stmt import Region
-from tegula.schedule import layout
-from tegula.schedule.context import SLACK, Context
-from tegula.schedule.packing import BIAS, Words
-from tegula.types.dtypes import i16, i64
+from tegula.ir.expr import ONE, ZERO, Expr, Shape, const
+from tegula.schedule.context import Context
+from tegula.schedule.elements import prefetch
+from tegula.schedule.layout import LINE, STREAMS, round_up
+from tegula.schedule.packing import Words, packed_columns
+from tegula.types.dtypes import i16
 
 _CHUNK = 512  # words of the inner axis at a time: a strip of the left operand then stays in the first cache
 _BAND = 256  # columns at a time: that chunk of the right operand then stays in the second
-_STREAMED_CHUNK = 16  # words at a time where the right operand is read where it lies, a few rows side by side
-
-Reader = Callable[[Expr], Sequence[Expr]]
 
 
-class Reuse(NamedTuple):
-    """The right operand depends on the block only through `key`, so a worker packs it again only when that changes."""
-
-    key: Expr
-    setup: Region
-
-
-def register_tile(context: Context, dot: Expr) -> tuple[int, int]:
+def register_tile(context: Context, out: Expr) -> tuple[int, int]:
     """The rows and columns of results that fit in registers, beside their operands."""
-    machine, (rows, columns) = context.machine, dot.shape[-2:]
-    lanes = machine.lanes_of(dot.dtype)
-    registers = min(machine.registers // 8, 1 << max(-(-columns.hi // lanes) - 1, 0).bit_length())
-    return max(min(machine.registers * 3 // 4 // registers, 12, rows.hi), 1), registers * lanes
+    machine, (rows, columns) = context.machine, out.shape[-2:]
+    lanes, registers = machine.lanes_of(out.dtype), machine.registers // 8
+    while registers > 1 and _is_within(context, columns, registers * lanes // 2):
+        registers //= 2
+    height = min(machine.registers * 3 // 4 // registers, 12, rows.hi)
+    return 1 if height < 2 or _is_within(context, rows, 1) else height, registers * lanes
 
 
-def outer_products(
-    context: Context, out: Expr, a: Expr, b: Expr, initial: Expr | None, packs: bool, reuse: Reuse | None
-) -> None:
-    """`out = initial + a @ b`, or without `initial`, `out += a @ b`."""
+def _is_within(context: Context, size: Expr, limit: int) -> bool:
+    """Asks about a size only once it is known to be small, so that large ones share their code."""
+    at_most = context.assumptions.at_most
+    return at_most(size, context.machine.skinny) and at_most(size, limit)
+
+
+def outer_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr | None, packs: bool) -> None:
+    """`out = initial + a @ b`, or without `initial`, `out += a @ b`. Unless it `packs` `b`, it streams it."""
     product = context.machine.product(a.dtype)
     words = Words(context, context.machine.product(i16) if product.biased and not packs else product, out.dtype)
-    (rows, inner), columns = a.shape, b.shape[1]
-    height, width = register_tile(context, out)
-    count, panels = words.count(inner), scalar.cdiv(columns, width)
-    most = _CHUNK if packs else _STREAMED_CHUNK
-    chunks = scalar.maximum(scalar.cdiv(count, most), 1)
-    chunk = (
-        const(most)
-        if chunks is ONE or not packs
-        else context.let(scalar.minimum(layout.round_up(scalar.cdiv(count, chunks), words.lanes), most))
-    )
-    band = _BAND // width if packs else max(panels.hi, 1)
-    ready = words.is_ready(a)
+    kernel = _Kernel(words, out, a, b, initial, packs)
     with contextlib.ExitStack() as stack:
-        packed = stack.enter_context(_packed(words, b, width, reuse)) if packs else None
-        strip = (
-            None
-            if ready
-            else stack.enter_context(
-                context.scratch(words.dtype, (const(height), const(min(most, count.hi))), {1: words.lanes})
+        if packs:
+            kernel.packed = stack.enter_context(packed_columns(words, b, kernel.width))
+        if not words.is_ready(a):
+            shape = const(kernel.height), const(min(kernel.chunk.hi, kernel.count.hi))
+            kernel.strip = stack.enter_context(context.scratch(words.dtype, shape, {1: words.lanes}))
+        bands = scalar.maximum(scalar.cdiv(kernel.panels, kernel.band), 1)
+        context.nest((bands, kernel.chunks, kernel.strips), kernel.strip_of_tiles)
+
+
+class _Kernel:
+    """The right operand is cut into bands of panels, the inner axis into chunks, and the left operand into strips."""
+
+    def __init__(self, words: Words, out: Expr, a: Expr, b: Expr, initial: Expr | None, packs: bool) -> None:
+        self.context, self.words, self.out, self.a, self.b, self.initial = words.context, words, out, a, b, initial
+        self.height, self.width = register_tile(self.context, out)
+        self.count = words.count(a.shape[1])
+        self.strips, self.panels = scalar.cdiv(a.shape[0], self.height), scalar.cdiv(b.shape[1], self.width)
+        self.band = _BAND // self.width if packs else max(self.panels.hi, 1)
+        self.packed: Expr | None = None
+        self.strip: Expr | None = None
+        if self.panels.hi <= 1 or _is_within(self.context, b.shape[1], self.width):
+            most = _CHUNK * _BAND // self.width // 2
+        else:
+            most = _CHUNK if packs else STREAMS * (1 + (self.height > 1)) // words.product.group
+        self.chunks = scalar.maximum(scalar.cdiv(self.count, most), 1)
+        even = scalar.minimum(round_up(scalar.cdiv(self.count, self.chunks), words.lanes), most)
+        self.chunk = const(most) if self.chunks is ONE or not packs else self.context.let(even)
+
+    def strip_of_tiles(self, band: Expr, chunk: Expr, strip: Expr) -> None:
+        first, row = chunk * self.chunk, strip * self.height
+        steps = scalar.clamp(self.count - first, 0, self.chunk)
+        if self.strip:
+            self.words.copy_rows(
+                self.a, row, scalar.minimum(self.a.shape[0] - row, self.height), first, steps, self.strip
             )
-        )
+        panels = scalar.minimum(self.panels - band * self.band, self.band)
+        self.context.loop(panels, lambda panel: self._tile(strip, band * self.band + panel, first, steps))
 
-        def strip_of_tiles(first_panel: Expr, first_word: Expr, row: Expr) -> None:
-            steps = scalar.clamp(count - first_word, 0, chunk)
-            if strip is None:
-                numbers = [
-                    row + r if (rows % height).value == 0 else scalar.minimum(row + r, rows - 1) for r in range(height)
-                ]
-                places = [
-                    lambda k, n=n: context.address(a, (n, (first_word + k) * words.product.group)) for n in numbers
-                ]
-            else:
-                words.copy_rows(a, row, scalar.minimum(rows - row, height), first_word, steps, strip)
-                places = [lambda k, r=r: context.address(strip, (const(r), k)) for r in range(height)]
+    def _tile(self, strip: Expr, panel: Expr, first: Expr, steps: Expr) -> None:
+        context, words, row, dtype = self.context, self.words, strip * self.height, self.out.dtype
+        corners = [context.address(self.out, (row + r, panel * self.width)) for r in range(self.height)]
 
-            def tile(panel: Expr) -> None:
-                corners = [context.address(out, (row + r, panel * width)) for r in range(height)]
+        def stored() -> list[Expr]:
+            return [context.read(dtype, self.width, *corner) for corner in corners]
 
-                def stored() -> list[Expr]:
-                    return [context.read(out.dtype, width, *corner) for corner in corners]
+        def fresh() -> list[Expr]:
+            totals = stored() if self.initial is None else [loops.splat(self.initial, self.width)] * self.height
+            if self.packed and words.product.biased:
+                excess = self._packed_row(panel, self.packed.shape[1] - 1)
+                return [total - excess for total in totals]
+            return totals
 
-                def first() -> list[Expr]:
-                    totals = stored() if initial is None else [loops.splat(initial, width)] * height
-                    if words.product.biased and packed:
-                        excess = context.read(
-                            out.dtype, width, *context.address(packed, (panel, packed.shape[1] - 1, ZERO))
-                        )
-                        return [total - excess for total in totals]
-                    return totals
+        def step(k: Expr, *totals: Expr) -> list[Expr]:
+            right = self._packed_row(panel, first + k) if self.packed else self._streamed_row(strip, panel, first, k)
+            return [words.multiply_add(total, left, right) for total, left in zip(totals, self._lefts(row, first, k))]
 
-                def step(k: Expr, *totals: Expr) -> list[Expr]:
-                    if packed:
-                        right: Expr = context.read(
-                            words.dtype, width, *context.address(packed, (panel, first_word + k, ZERO))
-                        )
-                    else:
-                        right = words.across(b, first_word + k, panel * width, width)
-                    return [
-                        words.multiply_add(total, context.read(words.dtype, 0, *place(k)), right)
-                        for total, place in zip(totals, places)
-                    ]
+        alike = self.initial is None and not words.product.biased
+        start = stored() if alike else context.branch(scalar.eq(first, 0), fresh, stored)
+        for corner, total in zip(corners, context.loop(steps, step, start)):
+            context.write(*corner, total)
 
-                plain = initial is None and not words.product.biased
-                start = stored() if plain else context.branch(scalar.eq(first_word, 0), first, stored)
-                for corner, total in zip(corners, context.loop(steps, step, start)):
-                    context.write(*corner, total)
+    def _lefts(self, row: Expr, first: Expr, k: Expr) -> Sequence[Expr]:
+        """One word from each row of the strip."""
+        context, words = self.context, self.words
+        places: list[tuple[Expr, Shape]]
+        if self.strip:
+            places = [(self.strip, (const(r), k)) for r in range(self.height)]
+        else:
+            column = (first + k) * words.product.group
+            places = [(self.a, (number, column)) for number in words.rows(row, self.height, self.a.shape[0])]
+        return [context.read(words.dtype, 0, *context.address(*place)) for place in places]
 
-            context.loop(scalar.minimum(panels - first_panel, band), lambda p: tile(first_panel + p))
+    def _packed_row(self, panel: Expr, word: Expr) -> Expr:
+        assert self.packed
+        return self.context.read(self.words.dtype, self.width, *self.context.address(self.packed, (panel, word, ZERO)))
 
-        context.loop(
-            scalar.maximum(scalar.cdiv(panels, band), 1),
-            lambda n: context.loop(
-                chunks,
-                lambda k: context.loop(
-                    scalar.cdiv(rows, height), lambda m: strip_of_tiles(n * band, k * chunk, m * height)
-                ),
-            ),
-        )
-
-
-@contextlib.contextmanager
-def _packed(words: Words, b: Expr, width: int, reuse: Reuse | None) -> Iterator[Buffer]:
-    """The right operand, in panels. For a biased instruction, a panel's last row holds what the bias adds."""
-    context, count = words.context, words.count(b.shape[0])
-    panels = scalar.cdiv(b.shape[1], width)
-    rows = layout.room((count,), {0: words.lanes})[0] + words.product.biased
-
-    def pack(buffer: Buffer) -> None:
-        words.pack_columns(b, buffer)
-
-        def excess(panel: Expr) -> None:
-            def step(k: Expr, total: Expr) -> list[Expr]:
-                return [
-                    words.multiply_add(
-                        total, BIAS, context.read(words.dtype, width, *context.address(buffer, (panel, k, ZERO)))
-                    )
-                ]
-
-            (total,) = context.loop(count, step, [loops.splat(const(0, words.dtype), width)])
-            context.write(*context.address(buffer, (panel, rows - 1, ZERO)), total)
-
-        if words.product.biased:
-            context.loop(panels, excess)
-
-    shape = panels, rows, const(width)
-    if reuse is None or context.arena is None:
-        with context.scratch(words.dtype, shape) as buffer:
-            pack(buffer)
-            yield buffer
-        return
-    buffer, arena, note = (
-        Buffer("packed", words.dtype, shape),
-        context.arena,
-        const(context.plan.take_span(16, lasting=True)),
-    )
-    reuse.setup.body.append(loops.Write(arena, note, const(-1)))
-    strides = layout.dense_strides(words.dtype, shape)
-
-    def renew() -> None:
-        base = context.reserve(layout.byte_size(words.dtype, shape) + SLACK, context.plan.take_slot(lasting=True))
-        context.memory[buffer] = layout.Memory(base, ZERO, strides)
-        pack(buffer)
-        context.write(arena, note, reuse.key)
-        context.write(arena, note + 8, base)
-
-    context.branch(scalar.ne(context.read(i64, 0, arena, note), reuse.key), renew)
-    context.memory[buffer] = layout.Memory(context.read(i64, 0, arena, note + 8), ZERO, strides)
-    yield buffer
+    def _streamed_row(self, strip: Expr, panel: Expr, first: Expr, k: Expr) -> Expr:
+        """While the tiles work on one chunk, they fetch the next between them, in the order of memory."""
+        group, (_, columns) = self.words.product.group, self.b.shape
+        if self.chunks is not ONE:
+            pace = scalar.cdiv(const(group * self.width), scalar.maximum(self.strips, 1))
+            done, length = (strip * self.panels + panel) * self.chunk * pace, scalar.maximum(columns, 1)
+            row, column = (first + self.chunk) * group + done // length, done % length + k * pace
+            for element in range(0, group * self.width, LINE // self.b.dtype.size):
+                prefetch(self.context, self.b, (row, column + element))
+        return self.words.across(self.b, first + k, panel * self.width, self.width)

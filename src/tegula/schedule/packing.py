@@ -5,13 +5,15 @@ A *word* is as wide as an accumulator lane, and holds a group of neighbours alon
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 from tegula.ir import arrays, loops, scalar
-from tegula.ir.expr import Expr, const
+from tegula.ir.expr import TRUE, ZERO, Expr, const
+from tegula.schedule import layout
 from tegula.schedule.context import Context
-from tegula.schedule.elements import LANE, Elements
-from tegula.schedule.layout import is_contiguous
+from tegula.schedule.elements import LANE, Elements, prefetch
+from tegula.schedule.layout import LINE, STREAMS, is_contiguous
 from tegula.schedule.machine import Product
 from tegula.types.dtypes import DType, i8, i16, i32
 
@@ -34,10 +36,10 @@ class Words:
     def multiply_add(self, total: Expr, a: Expr, b: Expr) -> Expr:
         return loops.multiply_add(total, a, b, self.product.packed)
 
-    def along(self, x: Expr, row: Expr, word: Expr, masked: bool = True) -> Expr:
-        """A register of consecutive words from one row of `x`, whose last axis is the inner one."""
+    def along(self, x: Expr, row: Expr, word: Expr, count: int = 0, masked: bool = True) -> Expr:
+        """`count` consecutive words, or a register of them, from one row of `x`, whose last axis is the inner one."""
         group = self.product.group
-        width, start = self.lanes * group, word * group
+        width, start = (count or self.lanes) * group, word * group
         masked = masked and (x.shape[1] % width).value != 0
         elements = Elements(self.context, width, scalar.minimum(x.shape[1] - start, width) if masked else None, True)
         return loops.reinterpret(scalar.cast(elements.vector(x, (row, start + LANE)), self.product.packed), self.dtype)
@@ -47,7 +49,7 @@ class Words:
         (inner, columns), group, rows = x.shape, self.product.group, []
         count = None if (columns % width).value == 0 else scalar.minimum(columns - column, width)
         for k in (word * group + r for r in range(group)):
-            inside = (k < inner) | (const(len(rows)) < 1) | scalar.eq(inner % group, 0)
+            inside = TRUE if not rows or (inner % group).value == 0 else k < inner
             at = k if inside.value else scalar.minimum(k, inner - 1)
             row = scalar.cast(Elements(self.context, width, count).vector(x, (at, column + LANE)), self.product.packed)
             rows.append(scalar.select(inside, row, 0))
@@ -56,10 +58,14 @@ class Words:
             rows = [loops.reinterpret(_interleaved(a, b), wider) for a, b in zip(rows[::2], rows[1::2])]
         return rows[0]
 
+    def is_packed(self, a: Expr) -> bool:
+        """Whether a left operand is in memory, in the type that the instruction takes."""
+        return arrays.is_memory(a) and a.dtype is self.product.packed and not self.product.biased
+
     def is_ready(self, a: Expr) -> bool:
         """Whether words of a left operand can be read from where it lies."""
         group, assumptions = self.product.group, self.context.assumptions
-        if not arrays.is_memory(a) or a.dtype is not self.product.packed or self.product.biased:
+        if not self.is_packed(a):
             return False
         if group == 1:
             is_contiguous(a, 1, assumptions)  # any stride will do, but a constant one makes better code
@@ -74,37 +80,67 @@ class Words:
             value = self.along(a, first_row + row, first_word + i * self.lanes)
             context.write(*context.address(into, (row, i * self.lanes)), value ^ BIAS if self.product.biased else value)
 
-        context.loop(rows, lambda row: context.loop(scalar.cdiv(words, self.lanes), lambda i: register(row, i)))
+        context.nest((rows, scalar.cdiv(words, self.lanes)), register)
 
-    def pack_columns(self, b: Expr, into: Expr) -> None:
-        """Copies a right operand to scratch memory of shape [panels, words, columns of a panel]."""
-        context, (inner, columns), width = self.context, b.shape, int(into.shape[2].lo)
-        if (
-            context.machine.shuffles
-            and not is_contiguous(b, 1, context.assumptions)
-            and is_contiguous(b, 0, context.assumptions)
-        ):
-            self._pack_transposed(arrays.transpose(b), into, width)
-            return
+    @staticmethod
+    def rows(first: Expr, count: int, size: Expr) -> list[Expr]:
+        """The numbers of `count` rows. Those past the edge repeat the last one."""
+        even = (size % count).value == 0
+        return [first + r if even or not r else scalar.minimum(first + r, size - 1) for r in range(count)]
 
-        def register(word: Expr, panel: Expr) -> None:
-            context.write(*context.address(into, (panel, word, const(0))), self.across(b, word, panel * width, width))
-
-        panels = scalar.cdiv(columns, width)
-        context.loop(self.count(inner), lambda word: context.loop(panels, lambda panel: register(word, panel)))
-
-    def _pack_transposed(self, rows: Expr, into: Expr, width: int) -> None:
-        context, lanes, (columns, inner) = self.context, self.lanes, rows.shape
+    def transpose(self, x: Expr, use: Callable[[Expr, Expr, Expr], None]) -> None:
+        """Calls `use(word, row, register)` with that word from each of the next rows of `x`, a square at a time."""
+        context, lanes, (rows, inner) = self.context, self.lanes, x.shape
 
         def square(band: Expr, i: Expr) -> None:
-            numbers = [band * lanes + r for r in range(lanes)]
-            numbers = numbers if (columns % lanes).value == 0 else [scalar.minimum(n, columns - 1) for n in numbers]
-            panel, column = band // (width // lanes), band % (width // lanes) * lanes
-            for r, register in enumerate(_transposed([self.along(rows, number, i * lanes) for number in numbers])):
-                context.write(*context.address(into, (panel, i * lanes + r, column)), register)
+            registers = [self.along(x, row, i * lanes) for row in self.rows(band * lanes, lanes, rows)]
+            for r in range(lanes):
+                prefetch(context, x, ((band + 1) * lanes + r, i * lanes * self.product.group))
+            for r, register in enumerate(_transposed(registers)):
+                use(i * lanes + r, band * lanes, register)
 
-        squares = scalar.cdiv(self.count(inner), lanes)
-        context.loop(scalar.cdiv(columns, lanes), lambda band: context.loop(squares, lambda i: square(band, i)))
+        context.nest((scalar.cdiv(rows, lanes), scalar.cdiv(self.count(inner), lanes)), square)
+
+
+def _pack(words: Words, b: Expr, into: Expr, width: int) -> None:
+    context, assumptions, group = words.context, words.context.assumptions, words.product.group
+    count, panels, last = words.count(b.shape[0]), into.shape[0], into.shape[1] - 1
+
+    def put(word: Expr, column: Expr, register: Expr) -> None:
+        context.write(*context.address(into, (column // width, word, column % width)), register)
+
+    def row(word: Expr, panel: Expr) -> None:
+        for r in range(group):
+            for lane in range(0, width, LINE // b.dtype.size):
+                prefetch(context, b, (word * group + r + STREAMS, panel * width + lane))
+        put(word, panel * width, words.across(b, word, panel * width, width))
+
+    def excess(panel: Expr) -> None:
+        def step(k: Expr, total: Expr) -> list[Expr]:
+            register = context.read(words.dtype, width, *context.address(into, (panel, k, ZERO)))
+            return [words.multiply_add(total, BIAS, register)]
+
+        put(last, panel * width, context.loop(count, step, [loops.splat(const(0, words.dtype), width)])[0])
+
+    if context.machine.shuffles and not is_contiguous(b, 1, assumptions) and is_contiguous(b, 0, assumptions):
+        words.transpose(arrays.transpose(b), put)
+    else:
+        context.nest((count, panels), row)
+    if words.product.biased:
+        context.loop(panels, excess)
+
+
+@contextlib.contextmanager
+def packed_columns(words: Words, b: Expr, width: int) -> Iterator[Expr]:
+    """A right operand as [panels, words, columns]. For a biased instruction, each panel ends with what the bias adds.
+
+    If `b` is the same for several blocks, a worker keeps it from one to the next.
+    """
+    context = words.context
+    rows = layout.room((words.count(b.shape[0]),), {0: words.lanes})[0] + words.product.biased
+    shape = scalar.cdiv(b.shape[1], width), rows, const(width)
+    with context.remembered(b, words.dtype, shape, lambda into: _pack(words, b, into, width)) as buffer:
+        yield buffer
 
 
 def _interleaved(a: Expr, b: Expr) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from tegula.ir import loops, scalar
@@ -10,6 +11,10 @@ from tegula.targets.llvm.function import Value
 from tegula.targets.llvm.operations import element_type
 from tegula.targets.llvm.statements import Statements
 from tegula.types.dtypes import DType, bf16, bool_, f16, f32, i8, i16, i32, integer
+
+
+def _elements(vector: Value) -> int:
+    return int(vector.type[1:].split()[0])
 
 
 class Vectors(Statements):
@@ -42,16 +47,18 @@ class Vectors(Statements):
     def _lane(self, x: Value, lane: int, dtype: DType) -> Value:
         return self.pure(element_type(dtype), f"extractelement {x}, i32 {lane}", x)
 
+    def _registers(self, x: Value, lanes: int, step: int) -> list[Value]:
+        return [x] if lanes == step else [self.shuffled(x, x, range(at, at + step)) for at in range(0, lanes, step)]
+
+    def _joined(self, parts: list[Value]) -> Value:
+        while len(parts) > 1:
+            parts = [self.shuffled(a, b, range(2 * _elements(a))) for a, b in zip(parts[::2], parts[1::2])]
+        return parts[0]
+
     def _by_register(self, expr: Expr, step: int, write: Callable[..., Value]) -> Value:
         """Applies `write` to `step` lanes of the operands at a time."""
-        operands, lanes = self.operands(expr), loops.lanes(expr)
-        if lanes == step:
-            return write(*operands)
-        parts = [write(*(self.shuffled(x, x, range(at, at + step)) for x in operands)) for at in range(0, lanes, step)]
-        while len(parts) > 1:
-            step *= 2
-            parts = [self.shuffled(a, b, range(step)) for a, b in zip(parts[::2], parts[1::2])]
-        return parts[0]
+        columns = [self._registers(x, loops.lanes(expr), step) for x in self.operands(expr)]
+        return self._joined(list(map(write, *columns)))
 
     def _scalef(self, expr: Expr) -> Value:
         step, letter = min(512 // expr.dtype.bits, loops.lanes(expr)), "s" if expr.dtype is f32 else "d"
@@ -90,14 +97,17 @@ class Vectors(Statements):
 
     def _to_bf16(self, expr: Expr) -> Value:
         """The instruction flushes subnormals, so a vector that has any goes the long way."""
-        x, lanes = self.value(expr.args[0]), loops.lanes(expr)
-        subnormal = self.call(self.type(bool_, lanes), "llvm.is.fpclass", x, Value("i32", str(0x90)))
+        registers = self._registers(self.value(expr.args[0]), loops.lanes(expr), 16)
+        tests = [self.call("<16 x i1>", "llvm.x86.avx512.fpclass.ps.512", x, Value("i32", "32")) for x in registers]
+        subnormal = functools.reduce(functools.partial(self.instruction, "or"), tests)
 
         def native() -> list[Value]:
-            rounded = self.convert("fptrunc", x, f"<{lanes} x bfloat>")
+            name, pairs = "llvm.x86.avx512bf16.cvtne", zip(registers[1::2], registers[::2])
+            parts = [self.call("<32 x bfloat>", f"{name}2ps2bf16.512", *pair) for pair in pairs]
+            rounded = self._joined(parts or [self.call("<16 x bfloat>", f"{name}ps2bf16.512", *registers)])
             return [self.convert("bitcast", rounded, self.type_of(expr))]
 
-        return self.branch(self._any(subnormal, lanes), lambda: [self._general_cast(expr)], native, rare=True)[0]
+        return self.branch(self._any(subnormal, 16), lambda: [self._general_cast(expr)], native, rare=True)[0]
 
     def _general_cast(self, expr: Expr) -> Value:
         made = super()._cast(expr)
@@ -127,6 +137,9 @@ class Vectors(Statements):
         return result
 
     def _mask(self, lanes: int, count: Expr | None) -> Value:
+        if count is not None and self.machine.lanes == 16 and self.machine.has("bmi2"):
+            bits = self.call("i64", "llvm.x86.bmi.bzhi.64", Value("i64", "-1"), self.value(count))
+            return self.convert("bitcast", self.convert("trunc", bits, f"i{lanes}"), self.type(bool_, lanes))
         return self.value(const(True, bool_) if count is None else loops.ramp(lanes) < scalar.cast(count, i32), lanes)
 
     def _has_masks(self, dtype: DType) -> bool:
@@ -154,7 +167,7 @@ class Vectors(Statements):
     def _lane_address(self, pointer: Value, dtype: DType) -> Callable[[Value], Value]:
         if pointer.type == "ptr":
             return lambda lane: self.pointer(pointer, [self.instruction("mul", lane, self.value(const(dtype.size)))])
-        table = self.alloca(8 * int(pointer.type[1:].split()[0]))
+        table = self.alloca(8 * _elements(pointer))
         self.effect("void", f"store {pointer}, {table}, align 8")
         return lambda lane: self.effect("ptr", f"load ptr, {self._lane_address(table, integer(64))(lane)}")
 
@@ -205,4 +218,4 @@ class Vectors(Statements):
 
     def Prefetch(self, stmt: loops.Prefetch) -> None:
         pointer = self.address(stmt.base, stmt.offset)
-        self.effect("void", f"call void @llvm.prefetch({pointer}, i32 0, i32 {4 - stmt.level}, i32 1)")
+        self.effect("void", f"call void @llvm.prefetch({pointer}, i32 0, i32 3, i32 1)")
