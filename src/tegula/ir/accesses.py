@@ -27,7 +27,7 @@ class Role(enum.IntEnum):
 class Access(NamedTuple):
     """A position, as a formula in the variables of `space`: the loops around it, each with its size."""
 
-    index: Shape
+    position: Shape
     space: tuple[tuple[Expr, Expr], ...]
     role: Role
 

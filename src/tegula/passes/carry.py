@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tegula.ir import arrays
-from tegula.ir.expr import Buffer, Expr, Var
+from tegula.ir import arrays, scalar
+from tegula.ir.expr import AXES, Buffer, Expr, Var, nodes
 from tegula.ir.rewrite import Rewriter
-from tegula.ir.stmt import Function, If, Loop, Region, Stmt, Store
+from tegula.ir.stmt import Function, If, Loop, Region, Stmt, Store, defined, walk
 
 
 def carry_in_buffers(function: Function) -> Function:
@@ -21,6 +21,24 @@ def carry_in_buffers(function: Function) -> Function:
 def _scalars(variables: Sequence[Var], items: Sequence[Any]) -> tuple[Any, ...]:
     """The items that go with scalars, and any beyond the variables."""
     return (*(item for var, item in zip(variables, items) if not isinstance(var, Buffer)), *items[len(variables) :])
+
+
+def _needed(loop: Loop, param: Var, init: Expr) -> Expr:
+    """The corner of a first value that the body reads. A tile that stretches is often far larger."""
+    if not isinstance(param, Buffer):
+        return init
+    statements = list(walk([loop]))
+    exprs = [expr for stmt in statements[1:] for expr in stmt.uses]
+    exprs += [value for stmt in statements for region in stmt.regions for value in region.yields if value]
+    readers = [part for part in nodes(exprs) if param in part.args]
+    if param in exprs or any(part.op != "view" for part in readers):
+        return init
+    shape, varying = list(init.shape), defined([loop])
+    for axis, size in enumerate(shape):
+        spans = {dict[Expr, Expr](zip(AXES, view.shape)).get(view.args[1 + axis]) for view in readers}
+        if len(spans) == 1 and (span := spans.pop()) and varying.isdisjoint(span.free):
+            shape[axis] = scalar.select(loop.count > 0, scalar.minimum(span, size), size)
+    return arrays.corner(init, tuple(shape))
 
 
 class _Carrier(Rewriter):
@@ -34,7 +52,8 @@ class _Carrier(Rewriter):
                 buffer = self.allocate(names[0].dtype, tuple(map(self.expr, names[0].shape)))
                 self.mapping.update(dict.fromkeys(names, buffer))
         if isinstance(stmt, Loop):
-            inits = self._hand_over(results, [init and self.expr(init) for init in stmt.inits])
+            needed = (init and _needed(stmt, param, init) for param, init in zip(stmt.params, stmt.inits))
+            inits = self._hand_over(results, [init and self.expr(init) for init in needed])
             parts = {"index": self.define(stmt.index), "count": self.expr(stmt.count), "inits": inits}
             parts |= {"params": _scalars(results, stmt.params), "body": self._region(stmt.body, stmt)}
         else:

@@ -103,7 +103,7 @@ class Fuser(Rewriter):
             root.has_concat |= part.op == "concat"
             if part.op == "reduce":
                 inner = next(access for _, access in operands(part, access))
-                used = [pair for pair in inner.space if any(pair[0] in entry.free for entry in inner.index)]
+                used = [pair for pair in inner.space if any(pair[0] in entry.free for entry in inner.position)]
                 root.reductions += (tuple(used),)
 
     def _plan(self, root: Root) -> None:
@@ -164,17 +164,17 @@ class Fuser(Rewriter):
         if not isinstance(root.stmt, Store) or value.buffers.isdisjoint(root.stmt.writes):
             return True
         target, formulas = arrays.unview(root.stmt.target)
-        written = arrays.at(formulas, everywhere(root.shape).index)
+        written = arrays.at(formulas, everywhere(root.shape).position)
         for part, access in reached(value, use.access):
             is_member = isinstance(part, Buffer) and access.role is Role.STORED  # of a pick, which is checked itself
-            if is_source(part) and not is_member and not root.stmt.writes.isdisjoint(part.buffers):
-                if part is not target or not self.reads_own(root, access, written):
-                    return False
+            overlaps = is_source(part) and not is_member and not root.stmt.writes.isdisjoint(part.buffers)
+            if overlaps and not (part is target and self.reads_own(root, access, written)):
+                return False
         return True
 
     def reads_own(self, root: Root, access: Access, written: Shape) -> bool:
         """Whether a root that writes at `written` can read its target at `access` as well."""
-        return access.index == written and access.role <= Role.JOINED
+        return access.position == written and access.role <= Role.JOINED
 
     def admits(self, value: Expr, root: Root, accesses: list[Access]) -> bool:
         """Within a block, an array is fused if each of its elements is then computed just once."""
@@ -183,7 +183,9 @@ class Fuser(Rewriter):
             return False
         if value.op == "concat":
             return (
-                role <= Role.ELEMENT and not (root.has_concat or root.has_dot) and index == everywhere(root.shape).index
+                role <= Role.ELEMENT
+                and not (root.has_concat or root.has_dot)
+                and index == everywhere(root.shape).position
             )
         return is_elementwise(value) or role is Role.TOP
 

@@ -59,7 +59,7 @@ class _Outliner(Fuser):
         if root.in_block or access.role > Role.REDUCED:
             return super().reads_own(root, access, written)
         return all(
-            (found := follows(written, AXES[axis])) and found == follows(access.index, AXES[axis])
+            (found := follows(written, AXES[axis])) and found == follows(access.position, AXES[axis])
             for axis in self._cut_axes(root)
         )
 
@@ -70,12 +70,12 @@ class _Outliner(Fuser):
         if self._splits(value) or (value.op == "reduce" and role is Role.JOINED):
             return False
         cut = self._cut_axes(root)
-        places = [{follows(access.index, AXES[axis]) for access in accesses} for axis in cut]
+        places = [{follows(access.position, AXES[axis]) for access in accesses} for axis in cut]
         shared = [axis for axis, found in zip(cut, places) if len(found) > 1 or None in found]
         if value.op == "dot":
             return not shared and root.parallel == len(root.shape) and role <= Role.ELEMENT and not root.reductions
         if value.op == "concat" and not shared and cut[1:] and not (root.has_dot or root.is_split):
-            along = follows(accesses[0].index, AXES[cut[-1]])
+            along = follows(accesses[0].position, AXES[cut[-1]])
             if along and along[0] == value.attr and self.assumptions.at_most(_row_size(root, cut[-1]), _SHORT):
                 root.parallel = cut[-1]  # whole parts are simpler than what a block's edges leave of them
         if not shared:
@@ -107,16 +107,14 @@ class _Outliner(Fuser):
             self._in_two_stages(target, value)
         elif contains(value, "dot"):
             self._task(target, value, tiling.for_product(value, self.assumptions, self.machine))
-        elif root.parallel == len(root.shape) and is_elementwise(value):
-            target, value = with_fewer_axes(target, value, self.assumptions)
-            self._task(
-                target, value, tiling.by_budget(value.shape, len(value.shape), const(tiling.STREAMED), self.machine)
-            )
         else:
+            if root.parallel == len(root.shape) and is_elementwise(value):
+                target, value = with_fewer_axes(target, value, self.assumptions)
             swept_again = root.parallel < len(root.shape) or root.reductions[1:]
             row = scalar.maximum(self.expr(_row_size(root, root.parallel)), 1)
             budget = scalar.maximum((tiling.RESIDENT if swept_again else tiling.STREAMED) // row, 1)
-            self._task(target, value, tiling.by_budget(value.shape, root.parallel, budget, self.machine))
+            sizes = tiling.for_sweeps([value, target], root.parallel, budget, self.assumptions, self.machine)
+            self._task(target, value, sizes)
 
     def _grid(self, shape: Shape, sizes: tiling.Sizes) -> tuple[Task, Window, Shape]:
         """A task without a body, the window of one block, and the block's number along each axis."""

@@ -8,10 +8,13 @@ This is sound because the loop stores nothing, and a sum may be reassociated.
 from __future__ import annotations
 
 from tegula.ir import arrays, polynomial, scalar
+from tegula.ir.accesses import contains
 from tegula.ir.expr import AXES, FALSE, ZERO, Buffer, Expr, Var
 from tegula.ir.prune import prune
 from tegula.ir.rewrite import Rewriter
 from tegula.ir.stmt import Check, Function, If, Let, Loop, Region, Stmt, defined
+
+_DEEPEST = 40  # operations from the slices to the next accumulator, past which the loop is surely something else
 
 
 def raise_products(function: Function) -> Function:
@@ -33,13 +36,10 @@ class _Raiser(Rewriter):
                     return
         varying = defined([loop])
         for param, init, step, old, new in zip(loop.params, loop.inits, loop.nexts, stmt.results, loop.results):
-            if init and step and (whole := _whole(loop, param, init, arrays.substitute(step, values))):
-                if varying.isdisjoint(whole.free):
-                    self.mapping[old] = result = Buffer("r", new.dtype, new.shape)
-                    self.emit(If(loop.count > 0, Region([], (whole,)), Region([], (init,)), (result,)))
-
-
-_DEEPEST = 40
+            whole = init and step and _whole(loop, param, init, arrays.substitute(step, values))
+            if whole and varying.isdisjoint(whole.free):
+                self.mapping[old] = result = Buffer("r", new.dtype, new.shape)
+                self.emit(If(loop.count > 0, Region([], (whole,)), Region([], (init,)), (result,)))
 
 
 def _whole(loop: Loop, param: Var, init: Expr, step: Expr) -> Expr | None:
@@ -53,7 +53,10 @@ def _whole(loop: Loop, param: Var, init: Expr, step: Expr) -> Expr | None:
         return None
     a, b, _ = step.args
     rank = len(a.shape)
-    if (span := _span(a.shape[-1], loop)) is None:
+    if (
+        any(contains(x, "reduce", "dot", "concat", "gather") for x in (a, b))
+        or (span := _span(a.shape[-1], loop)) is None
+    ):
         return None
     left, right = _joined(a, rank - 1, loop.index, *span), _joined(b, rank - 2, loop.index, *span)
     return left and right and arrays.dot(left, right, arrays.corner(init, step.shape))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tegula.ir import scalar
 from tegula.ir.accesses import everywhere, follows, reached
 from tegula.ir.assumptions import Assumptions
 from tegula.ir.expr import AXES, ONE, Expr, Shape, const
-from tegula.schedule.layout import is_contiguous, last_long_axis, round_up
+from tegula.schedule.layout import is_contiguous, last_long_axis, memory_views, round_up, turned_axis
 from tegula.schedule.machine import Machine
 
 Sizes = list[Expr | None]
@@ -14,6 +16,7 @@ Sizes = list[Expr | None]
 RESIDENT = 4096  # elements of a block that is swept several times, and so should stay in the first cache
 STREAMED = 16384  # elements of a block that is swept once
 _PACKED_BYTES = 1 << 19  # of a product's right operand, which stays in the second cache from block to block
+_TURNED = 32  # elements of a block along an axis that is contiguous in a transposed operand
 _ROWS = 48  # of a block of a product
 
 
@@ -25,6 +28,17 @@ def by_budget(shape: Shape, parallel: int, budget: Expr, machine: Machine) -> Si
         sizes[axis] = whole_vectors if axis == last_long_axis(shape) else budget
         budget = scalar.maximum(budget // scalar.maximum(shape[axis], 1), 1)
     return sizes
+
+
+def for_sweeps(exprs: Sequence[Expr], parallel: int, budget: Expr, assumptions: Assumptions, machine: Machine) -> Sizes:
+    """Blocks for a target and its value. Where some memory is transposed, they use whole cache lines of it too."""
+    shape = exprs[0].shape
+    views = (view for view in memory_views(exprs) if len(view.shape) == len(shape))
+    turned = {axis for view in views if (axis := turned_axis(view, assumptions)) is not None and axis < parallel}
+    if not turned:
+        return by_budget(shape, parallel, budget, machine)
+    sizes = by_budget(shape, parallel, scalar.maximum(budget // _TURNED, 1), machine)
+    return [scalar.maximum(size, _TURNED) if size and axis in turned else size for axis, size in enumerate(sizes)]
 
 
 def for_product(value: Expr, assumptions: Assumptions, machine: Machine) -> Sizes:
@@ -39,7 +53,7 @@ def for_product(value: Expr, assumptions: Assumptions, machine: Machine) -> Size
         widest = 1024 if assumptions.at_most(rows, 1) else 4096
         by_rows = scalar.clamp(round_up(scalar.cdiv(columns, machine.cores), 64), 64, widest)
         chosen = None, streamed if is_contiguous(b, len(b.shape) - 2, assumptions) else by_rows
-    elif assumptions.at_most(columns, machine.skinny):
+    elif assumptions.at_most(columns, machine.lanes):
         chosen = round_up(streamed, _ROWS), None
     else:
         most = scalar.clamp(_PACKED_BYTES // line_bytes // 64 * 64, 128, 256)
@@ -47,7 +61,7 @@ def for_product(value: Expr, assumptions: Assumptions, machine: Machine) -> Size
         chosen = const(_ROWS), scalar.clamp(even, 64, 256)
     sizes: Sizes = []
     for axis, size in zip(AXES, value.shape):
-        place = found[0] - len(dot.shape) if (found := follows(access.index, axis)) else None
+        place = found[0] - len(dot.shape) if (found := follows(access.position, axis)) else None
         sizes.append(None if size.hi <= 1 else chosen[place] if place in (-2, -1) else ONE)
     return sizes
 

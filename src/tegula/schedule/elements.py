@@ -115,9 +115,9 @@ class Elements:
 
 
 def prefetch(context: Context, x: Expr, index: Shape) -> None:
-    """Asks for the memory outside the block's scratch that `x[index]` reads, unless a step of the index shares it."""
-    moving = [everywhere(x.shape).index[axis] for axis, size in enumerate(x.shape) if size.hi > 1]
-    for source, access in reached(x, everywhere(x.shape)):
-        if is_source(source) and access.role <= Role.ELEMENT and (memory := context.locate(source)).padded is None:
-            if all(any(axis in entry.free for entry in access.index) for axis in moving):
-                context.emit(loops.Prefetch(memory.base, memory.at(arrays.at(access.index, index))))
+    """Asks for the memory that `x[index]` reads, except scratch memory and what is broadcast."""
+    own = everywhere(x.shape)
+    for source, access in reached(x, own):
+        spans = all(any(axis in entry.free for entry in access.position) for axis, _ in own.space)
+        if is_source(source) and access.role <= Role.ELEMENT and spans and context.locate(source).padded is None:
+            context.emit(loops.Prefetch(*context.address(source, arrays.at(access.position, index))))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tegula.ir import arrays, polynomial, scalar
 from tegula.ir.accesses import everywhere, is_source, reached
 from tegula.ir.assumptions import Assumptions
-from tegula.ir.expr import AXES, ZERO, Expr, Shape, const
-from tegula.types.dtypes import DType, f64
+from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
+from tegula.types.dtypes import DType, bool_, f64
 
 LINE = 64  # bytes of a cache line
 STREAMS = 8  # runs of memory that a core reads fastest side by side
@@ -70,14 +71,34 @@ def step_kind(step: Expr, dtype: DType, assumptions: Assumptions) -> str:
     return "dense" if dense else "same" if assumptions.decide(scalar.eq(step, 0)) else "strided"
 
 
-def is_contiguous(x: Expr, axis: int, assumptions: Assumptions) -> bool:
-    """Whether a step along an axis of `x` is a step to the next element in the largest array that it reads."""
-    reads = [(part, access.index) for part, access in reached(x, everywhere(x.shape)) if is_source(part)]
-    if not reads or x.shape[axis].hi <= 1:
-        return False
+def _step_along(x: Expr, axis: int, assumptions: Assumptions) -> str:
+    """The kind of a step along an axis of `x`, in the largest array that it reads."""
+    reads = [(part, access.position) for part, access in reached(x, everywhere(x.shape)) if is_source(part)]
+    if not reads:
+        return "same"
     source, index = max(reads, key=lambda read: sum(entry is not ZERO for entry in read[1]))
     strides = arrays.members(source)[0].strides if source.op != "flat" else None
-    step = polynomial.coefficient(
-        Memory(ZERO, ZERO, strides or dense_strides(source.dtype, source.shape)).at(index), AXES[axis]
-    )
-    return step is not None and step_kind(step, source.dtype, assumptions) == "dense"
+    offset = Memory(ZERO, ZERO, strides or dense_strides(source.dtype, source.shape)).at(index)
+    step = polynomial.coefficient(offset, AXES[axis])
+    return "strided" if step is None else step_kind(step, source.dtype, assumptions)
+
+
+def is_contiguous(x: Expr, axis: int, assumptions: Assumptions) -> bool:
+    return _step_along(x, axis, assumptions) == "dense"
+
+
+def turned_axis(x: Expr, assumptions: Assumptions) -> int | None:
+    """The axis along which a view of memory is contiguous, if its last one is strided and both can be long."""
+    *others, last = [axis for axis, size in enumerate(x.shape) if size.hi > 1] or [0]
+    if not others or not arrays.is_memory(x) or x.dtype is bool_ or _step_along(x, last, assumptions) != "strided":
+        return None
+    return next((axis for axis in reversed(others) if is_contiguous(x, axis, assumptions)), None)
+
+
+def memory_views(exprs: Sequence[Expr]) -> list[Expr]:
+    """The views of memory that expressions read as they are: not as the source of a gather or of another view."""
+    parts = [
+        *exprs,
+        *(arg for part in nodes(exprs) if part.op not in ("view", "gather", "flat", "pick") for arg in part.args),
+    ]
+    return [part for part in dict.fromkeys(parts) if arrays.is_memory(part)]

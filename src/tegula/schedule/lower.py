@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 from tegula.ir import arrays, loops, scalar
 from tegula.ir.accesses import Role, contains, everywhere, reached
@@ -15,6 +16,8 @@ from tegula.schedule.machine import Machine
 from tegula.schedule.planning import Plan
 from tegula.schedule.products import product, result_multiples
 from tegula.schedule.sweeps import Output, sweep
+
+_LOOKAHEAD = 8  # statements past which a reduction may move up to share a sweep
 
 
 def to_loops(function: Function, machine: Machine) -> Function:
@@ -36,12 +39,12 @@ class _Lowering(Context):
         statements = list(walk(function.body.body))
         parts = nodes([expr for stmt in statements for expr in stmt.uses])
         self.dense = {member for part in parts if part.op == "flat" for member in arrays.members(part)}
-        self.multiples: dict[Expr, dict[int, int]] = {}  # of the buffers that products write straight into
+        self.products: dict[Expr, Expr] = {}  # a product that each buffer is padded for, to be written straight to it
         for stmt in statements:
-            if isinstance(stmt, Let | Store) and stmt.value and stmt.value.op == "dot":
-                if isinstance(stmt, Let) or stmt.whole:
-                    buffer = stmt.var if isinstance(stmt, Let) else arrays.unview(stmt.target)[0]
-                    self.multiples.setdefault(buffer, result_multiples(self, stmt.value))
+            if isinstance(stmt, Let) and stmt.value and stmt.value.op == "dot":
+                self.products[stmt.var] = stmt.value
+            elif isinstance(stmt, Store) and stmt.whole and stmt.value.op == "dot":
+                self.products[arrays.unview(stmt.target)[0]] = stmt.value
 
     def body(self, region: Region) -> Region:
         waiting = list(region.body)
@@ -82,10 +85,12 @@ class _Lowering(Context):
             base = self.reserve(layout.byte_size(buffer.dtype, buffer.shape), None)
             self.memory[buffer] = layout.Memory(base, ZERO, layout.dense_strides(buffer.dtype, buffer.shape))
         elif self.block is None or buffer in self.dense:
-            self.multiples.pop(buffer, None)
+            self.products.pop(buffer, None)
             self.place(buffer)
+        elif buffer in self.products:
+            self.place(buffer, result_multiples(self, self.products[buffer]))
         else:
-            self.place(buffer, self.multiples.get(buffer) or self.row_multiples(buffer.shape))
+            self.place(buffer, self.row_multiples(buffer.shape))
 
     def _compute(self, outputs: list[Output]) -> None:
         if not outputs:
@@ -93,7 +98,7 @@ class _Lowering(Context):
         target, value, whole = outputs[0]
         if value.op != "dot":
             sweep(self, outputs)
-        elif whole and self.multiples.get(arrays.unview(target)[0]) == result_multiples(self, value):
+        elif whole and self.products.get(arrays.unview(target)[0]) is value:
             product(self, target, value)
         else:
             with self.scratch(value.dtype, value.shape, result_multiples(self, value)) as buffer:
@@ -119,9 +124,9 @@ class _Lowering(Context):
                 self.emit(Let(index, rest % scalar.maximum(size, 1) if position else rest))
                 rest //= scalar.maximum(size, 1)
             body.body += self.body(task.body).body
-        size, cost = self.plan.arena_size + SLACK, costs.nanoseconds(task)
+        arena_size, cost = self.plan.arena_size + SLACK, costs.nanoseconds(task)
         self.plan, self.block, self.location = host, None, task.location
-        self.emit(loops.Kernel(count, cost, size, block.arena, number, block.setup, body))
+        self.emit(loops.Kernel(count, cost, arena_size, block.arena, number, block.setup, body))
 
 
 def _grid_order(task: Task, steady: set[Var]) -> list[tuple[Var, Expr]]:
@@ -134,36 +139,28 @@ def _grid_order(task: Task, steady: set[Var]) -> list[tuple[Var, Expr]]:
 
 def _take_group(waiting: list[Stmt]) -> list[Stmt]:
     """Removes the first statement, and later reductions that can share its sweep."""
-    group = [first := waiting.pop(0)]
-    if not _is_swept(first):
+    group = [waiting.pop(0)]
+    if (first := _swept(group[0])) is None:
         return group
-    assert isinstance(first, Let) and first.value
-    shape = Output(first.var, first.value).swept.shape
-    axes = first.value.attr[1] if first.value.op == "reduce" else None
-    unavailable: set[Var] = {first.var} if axes else set()
-    for stmt in waiting[:_LOOKAHEAD]:
-        if isinstance(stmt, Let) and _is_swept(stmt) and stmt.value and stmt.value.op == "reduce":
-            (x,), access = stmt.value.args, everywhere(shape)
-            if x.shape == shape and axes in (None, stmt.value.attr[1]) and unavailable.isdisjoint(x.free):
-                reads = [found for part, found in reached(x, access) if part is first.var]
-                in_step = all(found.index == access.index and found.role <= Role.ELEMENT for found in reads)
-                if in_step and (reads or not x.buffers.isdisjoint(first.value.buffers)):
-                    axes = stmt.value.attr[1]
-                    group.append(stmt)
-                    waiting.remove(stmt)
-        if not isinstance(stmt, Let | Store):
-            break
+    axes, own = first.value.attr[1] if first.value.op == "reduce" else None, everywhere(first.swept.shape)
+    unavailable: set[Expr] = {first.target} if axes else set()
+    for stmt in itertools.takewhile(lambda stmt: isinstance(stmt, Let | Store), waiting[:_LOOKAHEAD]):
+        later = _swept(stmt)
+        if later and later.value.op == "reduce" and axes in (None, later.value.attr[1]):
+            x = later.swept
+            reads = [access for part, access in reached(x, own) if part is first.target]
+            in_step = all(access.position == own.position and access.role <= Role.ELEMENT for access in reads)
+            shares = reads or not x.buffers.isdisjoint(first.value.buffers)
+            if x.shape == first.swept.shape and in_step and shares and unavailable.isdisjoint(x.free):
+                axes = later.value.attr[1]
+                group.append(stmt)
+                waiting.remove(stmt)
         unavailable |= {*stmt.defines, *stmt.writes}
     return group
 
 
-_LOOKAHEAD = 8
-
-
-def _is_swept(stmt: Stmt) -> bool:
-    return (
-        isinstance(stmt, Let)
-        and isinstance(stmt.var, Buffer)
-        and bool(stmt.value)
-        and not contains(stmt.value, "dot", "concat")
-    )  # type: ignore[arg-type]
+def _swept(stmt: Stmt) -> Output | None:
+    """What a statement computes, if that is a new buffer and takes one sweep."""
+    if isinstance(stmt, Let) and isinstance(stmt.var, Buffer) and stmt.value:
+        return None if contains(stmt.value, "dot", "concat") else Output(stmt.var, stmt.value)
+    return None

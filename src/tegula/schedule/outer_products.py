@@ -11,26 +11,22 @@ from tegula.schedule.context import Context
 from tegula.schedule.elements import prefetch
 from tegula.schedule.layout import LINE, STREAMS, round_up
 from tegula.schedule.packing import Words, packed_columns
+from tegula.schedule.transposes import upright
 from tegula.types.dtypes import i16
 
 _CHUNK = 512  # words of the inner axis at a time: a strip of the left operand then stays in the first cache
+_STREAMED_WORDS = 4096
 _BAND = 256  # columns at a time: that chunk of the right operand then stays in the second
 
 
-def register_tile(context: Context, out: Expr) -> tuple[int, int]:
+def register_tile(context: Context, out: Expr, packs: bool) -> tuple[int, int]:
     """The rows and columns of results that fit in registers, beside their operands."""
-    machine, (rows, columns) = context.machine, out.shape[-2:]
-    lanes, registers = machine.lanes_of(out.dtype), machine.registers // 8
-    while registers > 1 and _is_within(context, columns, registers * lanes // 2):
-        registers //= 2
-    height = min(machine.registers * 3 // 4 // registers, 12, rows.hi)
-    return 1 if height < 2 or _is_within(context, rows, 1) else height, registers * lanes
-
-
-def _is_within(context: Context, size: Expr, limit: int) -> bool:
-    """Asks about a size only once it is known to be small, so that large ones share their code."""
-    at_most = context.assumptions.at_most
-    return at_most(size, context.machine.skinny) and at_most(size, limit)
+    machine, (rows, columns), at_most = context.machine, out.shape[-2:], context.assumptions.at_most
+    lanes = machine.lanes_of(out.dtype)
+    most = machine.lanes if packs and at_most(columns, machine.lanes) else columns.hi
+    registers = min(machine.registers // 8, 1 << max(-(-most // lanes) - 1, 0).bit_length())
+    height = 1 if not packs and at_most(rows, 1) else min(machine.registers * 3 // 4 // registers, 12, rows.hi)
+    return max(height, 1), registers * lanes
 
 
 def outer_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr | None, packs: bool) -> None:
@@ -41,7 +37,8 @@ def outer_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
     with contextlib.ExitStack() as stack:
         if packs:
             kernel.packed = stack.enter_context(packed_columns(words, b, kernel.width))
-        if not words.is_ready(a):
+        if not ((packs or words.product.group == 1) and words.is_ready(a)):
+            kernel.a = stack.enter_context(upright(context, a))
             shape = const(kernel.height), const(min(kernel.chunk.hi, kernel.count.hi))
             kernel.strip = stack.enter_context(context.scratch(words.dtype, shape, {1: words.lanes}))
         bands = scalar.maximum(scalar.cdiv(kernel.panels, kernel.band), 1)
@@ -53,19 +50,22 @@ class _Kernel:
 
     def __init__(self, words: Words, out: Expr, a: Expr, b: Expr, initial: Expr | None, packs: bool) -> None:
         self.context, self.words, self.out, self.a, self.b, self.initial = words.context, words, out, a, b, initial
-        self.height, self.width = register_tile(self.context, out)
+        self.height, self.width = register_tile(self.context, out, packs)
         self.count = words.count(a.shape[1])
         self.strips, self.panels = scalar.cdiv(a.shape[0], self.height), scalar.cdiv(b.shape[1], self.width)
         self.band = _BAND // self.width if packs else max(self.panels.hi, 1)
         self.packed: Expr | None = None
         self.strip: Expr | None = None
-        if self.panels.hi <= 1 or _is_within(self.context, b.shape[1], self.width):
-            most = _CHUNK * _BAND // self.width // 2
-        else:
-            most = _CHUNK if packs else STREAMS * (1 + (self.height > 1)) // words.product.group
+        if self.panels.hi <= 1 or (packs and self.width == words.lanes):
+            most = const(_CHUNK * _BAND // self.width // 2)
+        elif packs:
+            most = const(_CHUNK)
+        else:  # a few long rows side by side, or as many short ones as the first cache holds
+            least = STREAMS * (1 + (self.height > 1)) // words.product.group
+            most = scalar.clamp(_STREAMED_WORDS // scalar.maximum(b.shape[1], 1), least, _CHUNK)
         self.chunks = scalar.maximum(scalar.cdiv(self.count, most), 1)
         even = scalar.minimum(round_up(scalar.cdiv(self.count, self.chunks), words.lanes), most)
-        self.chunk = const(most) if self.chunks is ONE or not packs else self.context.let(even)
+        self.chunk = even if packs and self.chunks is not ONE else most
 
     def strip_of_tiles(self, band: Expr, chunk: Expr, strip: Expr) -> None:
         first, row = chunk * self.chunk, strip * self.height

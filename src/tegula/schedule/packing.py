@@ -6,7 +6,7 @@ A *word* is as wide as an accumulator lane, and holds a group of neighbours alon
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from tegula.ir import arrays, loops, scalar
 from tegula.ir.expr import TRUE, ZERO, Expr, const
@@ -15,6 +15,7 @@ from tegula.schedule.context import Context
 from tegula.schedule.elements import LANE, Elements, prefetch
 from tegula.schedule.layout import LINE, STREAMS, is_contiguous
 from tegula.schedule.machine import Product
+from tegula.schedule.transposes import transposed
 from tegula.types.dtypes import DType, i8, i16, i32
 
 BIAS = const(0x80808080, i32)
@@ -46,7 +47,8 @@ class Words:
 
     def across(self, x: Expr, word: Expr, column: Expr, width: int) -> Expr:
         """One word from each of `width` columns of `x`, whose first axis is the inner one."""
-        (inner, columns), group, rows = x.shape, self.product.group, []
+        (inner, columns), group = x.shape, self.product.group
+        rows: list[Expr] = []
         count = None if (columns % width).value == 0 else scalar.minimum(columns - column, width)
         for k in (word * group + r for r in range(group)):
             inside = TRUE if not rows or (inner % group).value == 0 else k < inner
@@ -96,7 +98,7 @@ class Words:
             registers = [self.along(x, row, i * lanes) for row in self.rows(band * lanes, lanes, rows)]
             for r in range(lanes):
                 prefetch(context, x, ((band + 1) * lanes + r, i * lanes * self.product.group))
-            for r, register in enumerate(_transposed(registers)):
+            for r, register in enumerate(transposed(registers)):
                 use(i * lanes + r, band * lanes, register)
 
         context.nest((scalar.cdiv(rows, lanes), scalar.cdiv(self.count(inner), lanes)), square)
@@ -146,15 +148,3 @@ def packed_columns(words: Words, b: Expr, width: int) -> Iterator[Expr]:
 def _interleaved(a: Expr, b: Expr) -> Expr:
     width = loops.lanes(a)
     return loops.shuffle(a, b, [lane + side for lane in range(width) for side in (0, width)])
-
-
-def _transposed(rows: Sequence[Expr]) -> list[Expr]:
-    """Swaps one bit of the row's number with that bit of the lane's, for each bit in turn."""
-    rows, width, bit = list(rows), len(rows), 1
-    while bit < width:
-        low = [width + lane - bit if lane & bit else lane for lane in range(width)]
-        high = [width + lane if lane & bit else lane + bit for lane in range(width)]
-        for r in (r for r in range(width) if not r & bit):
-            rows[r], rows[r + bit] = (loops.shuffle(rows[r], rows[r + bit], order) for order in (low, high))
-        bit *= 2
-    return rows

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import enum
 
 from tegula.ir import arrays, scalar
 from tegula.ir.expr import AXES, Expr, const
@@ -14,13 +14,31 @@ from tegula.schedule.packing import Words
 from tegula.schedule.sweeps import Output, sweep
 
 
+class _Way(enum.Enum):
+    """Where one operand has few rows or columns, the other is read just once, so packing it would not pay."""
+
+    PACKED = enum.auto()
+    STREAMED = enum.auto()  # few rows, and the right operand is read row by row
+    INNER = enum.auto()  # few rows, and the right operand is read column by column
+    TURNED = enum.auto()  # very few columns: the transposed product is an inner one
+
+
+def _way(context: Context, dot: Expr) -> _Way:
+    (a, b, _), assumptions, last = dot.args, context.assumptions, len(dot.shape) - 1
+    if assumptions.at_most(dot.shape[-2], context.machine.skinny):
+        return _Way.INNER if is_contiguous(b, last - 1, assumptions) else _Way.STREAMED
+    return _Way.TURNED if assumptions.at_most(dot.shape[-1], 4) and is_contiguous(a, last, assumptions) else _Way.PACKED
+
+
 def result_multiples(context: Context, dot: Expr) -> dict[int, int]:
     """The padding that lets a product write whole register tiles to its result."""
-    rows, columns = register_tile(context, dot)
-    if context.assumptions.at_most(dot.shape[-2], context.machine.skinny):
+    way, rows, columns = _way(context, dot), 1, 1
+    if way is _Way.INNER:
         words = Words(context, context.machine.product(dot.args[0].dtype), dot.dtype)
         tile = inner_tile(words, dot.shape[-2], dot.args[1])
-        rows, columns = math.lcm(rows, tile.rows), max(columns, tile.columns)
+        rows, columns = tile.rows, tile.columns
+    elif way is not _Way.TURNED:
+        rows, columns = register_tile(context, dot, way is _Way.PACKED)
     return {len(dot.shape) - 2: rows, len(dot.shape) - 1: max(columns, context.machine.lanes)}
 
 
@@ -31,25 +49,18 @@ def product(context: Context, target: Expr, dot: Expr) -> None:
     if start.value is None and start is not target:
         sweep(context, [Output(target, start if start.shape else arrays.view(start, dot.shape, ()), whole=True)])
 
+    way, initial = _way(context, dot), start if start.value is not None else None
+
     def matrices(*batch: Expr) -> None:
         out, left, right = (arrays.view(x, x.shape[-2:], [*batch, *AXES[:2]]) for x in (target, a, b))
-        _matrices(context, out, left, right, start if start.value is not None else None)
+        if way is _Way.INNER:
+            inner_products(context, out, left, right, initial)
+        elif way is _Way.TURNED:
+            turned = arrays.dot(arrays.transpose(right), arrays.transpose(left), const(0, out.dtype))
+            with context.scratch(out.dtype, turned.shape, result_multiples(context, turned)) as buffer:
+                product(context, buffer, turned)
+                sweep(context, [Output(out, scalar.apply("add", arrays.transpose(buffer), initial or out))])
+        else:
+            outer_products(context, out, left, right, initial, packs=way is _Way.PACKED)
 
     context.nest(dot.shape[:-2], matrices)
-
-
-def _matrices(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr | None) -> None:
-    """Where one operand has few rows or columns, the other is read just once, so packing it would not pay."""
-    assumptions, skinny, (rows, columns) = context.assumptions, context.machine.skinny, out.shape
-    if assumptions.at_most(rows, skinny):
-        if is_contiguous(b, 0, assumptions):
-            inner_products(context, out, a, b, initial)
-        else:
-            outer_products(context, out, a, b, initial, packs=False)
-    elif assumptions.at_most(columns, skinny) and assumptions.at_most(columns, 4) and is_contiguous(a, 1, assumptions):
-        turned = arrays.dot(arrays.transpose(b), arrays.transpose(a), const(0, out.dtype))
-        with context.scratch(out.dtype, turned.shape, result_multiples(context, turned)) as buffer:
-            product(context, buffer, turned)
-            sweep(context, [Output(out, scalar.apply("add", arrays.transpose(buffer), initial or out))])
-    else:
-        outer_products(context, out, a, b, initial, packs=True)

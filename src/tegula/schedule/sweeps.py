@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +12,8 @@ from tegula.ir.accesses import Role, everywhere, is_source, reached, starts
 from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
 from tegula.schedule.context import Context
 from tegula.schedule.elements import LANE, Elements
-from tegula.schedule.layout import step_kind
+from tegula.schedule.layout import last_long_axis, memory_views, step_kind, turned_axis
+from tegula.schedule.transposes import copy_turned, upright
 
 Totals = Sequence[Expr]
 
@@ -31,7 +34,7 @@ def sweep(context: Context, outputs: Sequence[Output]) -> None:
     """Computes outputs that sweep one shape, and reduce the same axes if any. Later ones may read earlier ones."""
     joined = next((part for part in nodes([outputs[0].value]) if part.op == "concat"), None)
     if joined is None:
-        _Sweep(context, outputs).run()
+        _in_order(context, outputs)
         return
     ((target, value, _),) = outputs
     for part, start in zip(joined.args, starts(joined)):
@@ -46,8 +49,28 @@ def sweep(context: Context, outputs: Sequence[Output]) -> None:
         sweep(context, [Output(arrays.box(target, offsets, shape), arrays.box(piece, offsets, shape))])
 
 
+def _in_order(context: Context, outputs: Sequence[Output]) -> None:
+    """Where no axis suits all memory, what is transposed passes through scratch memory."""
+    plain = _Sweep(context, outputs)
+    if not plain.strided or not context.machine.shuffles:
+        plain.run()
+        return
+    with contextlib.ExitStack() as stack:
+        values, targets = [output.value for output in outputs], [output.target for output in outputs]
+        for view in memory_views(values):
+            if view not in targets and (copy := stack.enter_context(upright(context, view))) is not view:
+                values = [_replaced(value, view, copy, {}) for value in values]
+        target = targets[0]
+        if outputs[1:] or (axis := turned_axis(target, context.assumptions)) is None:
+            _Sweep(context, [output._replace(value=value) for output, value in zip(outputs, values)]).run()
+        else:
+            copy = stack.enter_context(context.scratch(target.dtype, target.shape, context.row_multiples(target.shape)))
+            _Sweep(context, [Output(copy, values[0], whole=True)]).run()
+            copy_turned(context, target, axis, copy, last_long_axis(target.shape) or 0)
+
+
 def _replaced(x: Expr, old: Expr, new: Expr, done: dict[Expr, Expr]) -> Expr:
-    if x is old or not x.shape or not x.args:
+    if x is old or not x.shape or not x.args or arrays.is_memory(x):
         return new if x is old else x
     if x not in done:
         done[x] = arrays.rebuild(x, tuple(_replaced(arg, old, new, done) for arg in x.args), x.shape)
@@ -59,15 +82,15 @@ class _Sweep:
         self.context, self.outputs, self.shape = context, outputs, outputs[0].swept.shape
         self.reductions = [output for output in outputs if output.value.op == "reduce"]
         self.reduced: tuple[int, ...] = self.reductions[0].value.attr[1] if self.reductions else ()
-        self.axis = self._vector_axis()
+        self.strided, self.axis = self._vector_axis()
 
-    def _vector_axis(self) -> int | None:
-        """The last axis along which all memory is contiguous, or else the one along which most is."""
+    def _vector_axis(self) -> tuple[int, int | None]:
+        """The last axis with the fewest strided accesses, after their number."""
         access, context = everywhere(self.shape), self.context
         exprs = [output.swept for output in self.outputs]
         exprs += [output.target for output in self.outputs if output.value.op != "reduce"]
         offsets = {
-            (context.locate(part).at(found.index), part.dtype): None
+            (context.locate(part).at(found.position), part.dtype): None
             for expr in exprs
             for part, found in reached(expr, access)
             if is_source(part) and found.role is not Role.STORED
@@ -79,7 +102,7 @@ class _Sweep:
             best = (strided, axis) if strided < best[0] else best
             if not strided:
                 break
-        return best[1]
+        return best if best[1] is not None else (0, None)
 
     def run(self) -> None:
         kept = [axis for axis in range(len(self.shape)) if axis not in self.reduced and axis != self.axis]
@@ -174,7 +197,7 @@ class _Sweep:
             [axis for axis in self.reduced if axis != self.axis],
             outer,
             self._identities(0 if self.axis is None else self.context.machine.lanes),
-            lambda index, totals: self._along(index, totals, lambda *step: self._step(*step, masked=True)),
+            lambda index, totals: self._along(index, totals, functools.partial(self._step, masked=True)),
         )
         for output, total in zip(self.reductions, totals):
             Elements(self.context).store(output.target, outer, loops.fold(output.value.attr[0], total, 0))

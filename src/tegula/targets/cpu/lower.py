@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from tegula.ir import loops, scalar
@@ -79,7 +80,7 @@ class _Function(Vectors):
         index, *options = expr.args
         if self._is_entry and all(option in self._slots for option in options) and expr.dtype is i64:
             slots = [self._slots[option] for option in options]
-            if len({b - a for a, b in zip(slots, slots[1:])}) == 1:
+            if len({b - a for a, b in itertools.pairwise(slots)}) == 1:
                 within = scalar.minimum(scalar.maximum(index, 0), len(options) - 1)
                 pointer = self.pointer(_RECORD, self.terms((within * (slots[1] - slots[0]) + slots[0]) * 8))
                 return self.pure("i64", f"load i64, {pointer}", pointer)

@@ -102,7 +102,7 @@ class Operations(FunctionText):
         if op in _INTRINSICS:
             return self.call(operands[0].type, f"llvm.{_INTRINSICS[op]}", *operands)
         if op in _BINARY:
-            return self.instruction("f" * dtype.is_float + _BINARY[op], *operands)
+            return self.instruction("f" * dtype.is_float + _BINARY[op], operands[0], operands[1])
         sign = "" if op in ("eq", "ne") else "s" if dtype.kind == "i" else "u"
         test = f"fcmp {_FLOAT_TESTS[op]}" if dtype.is_float else f"icmp {sign}{op}"
         return self.instruction(test, operands[0], operands[1], self.type_of(expr))
@@ -111,7 +111,8 @@ class Operations(FunctionText):
         """Values that add up to an integer: one for each depth of scope, outermost first, and then a constant."""
         if expr.op != "poly":
             return [self.value(expr)]
-        products, constant = [], []
+        products: list[Value] = []
+        constant: list[Value] = []
         for factors, scale in expr.attr:
             values = [Value("i64", str(scale))] * (scale != 1 or not factors)
             values += sorted((self.value(expr.args[at]) for at in factors), key=lambda value: value.depth)
@@ -176,7 +177,7 @@ class Operations(FunctionText):
     def _floordiv(self, expr: Expr) -> Value | Expr:
         (a, b), dtype, is_mod = expr.args, expr.dtype, expr.op == "mod"
         if b.op == "const" and b.value > 0 and b.value.bit_count() == 1:
-            return a & (b.value - 1) if is_mod else a >> (b.value.bit_length() - 1)
+            return a & int(b.value - 1) if is_mod else a >> int(b.value.bit_length() - 1)
         lanes, positive = loops.lanes(expr), b.lo > 0 and (self.trusts_bounds or b.op == "const")
         signed = dtype.kind == "i" and not (positive and a.lo >= 0 and self.trusts_bounds)
         traps = node("eq", (b, const(0, dtype)), bool_, b.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from tegula.ir import loops, scalar
@@ -60,7 +61,7 @@ class Statements(Operations):
         self.leave_if(self.value(~stmt.condition), lambda: self.fail(stmt))
 
     def If(self, stmt: If) -> None:
-        then, otherwise = (lambda region=region: self.region(region, stmt.results) for region in stmt.regions)  # type: ignore[misc]
+        then, otherwise = (functools.partial(self.region, region, stmt.results) for region in stmt.regions)
         self._bind_all(stmt.results, self.branch(self.value(stmt.condition), then, otherwise))
 
     def Loop(self, stmt: Loop) -> None:
