@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -33,7 +34,7 @@ class Expr:
     hi: int
     free: frozenset[Var]
     depth: int
-    order: tuple[Any, ...]
+    order: tuple[int, int, int]  # its newest variable, a digest of its form, and a blend of all its variables
 
     @property
     def value(self) -> Any:
@@ -112,7 +113,8 @@ class Expr:
     def __repr__(self) -> str:
         from tegula.ir.printer import Printer
 
-        return Printer().expr(self)
+        text = (printer := Printer()).expr(self)
+        return " ".join([text, *printer.lines])
 
 
 Operand = Expr | int | float
@@ -128,7 +130,7 @@ class Var(Expr):
         self, name: str, dtype: DType = i64, shape: Shape = (), lo: int | None = None, hi: int | None = None
     ) -> None:
         self.op, self.args, self.dtype, self.shape, self.attr = "var", (), dtype, shape, None
-        self.name, self.depth, self.order = name, 0, (next(_serial),)
+        self.name, self.depth, self.order = name, 0, (serial := next(_serial), 0, serial)
         self.lo, self.hi = dtype.low if lo is None else lo, dtype.high if hi is None else hi
         self.free = frozenset([self]).union(*(size.free for size in shape))
         self.below: Expr | None = None
@@ -177,8 +179,9 @@ def node(
         made.lo, made.hi = dtype.low, dtype.high
         made.free = _NOTHING.union(*[part.free for part in args + shape]) - binds
         made.depth = 1 + max([arg.depth for arg in args], default=-1)
-        orders = [arg.order for arg in args]
-        made.order = (max(orders, default=(-1,))[0], op, dtype.name, orders, repr(attr))
+        newest, digests, serials = zip(*[arg.order for arg in args]) if args else ((-1,), (), ())
+        digest = zlib.crc32(repr((op, dtype.name, attr, digests)).encode())
+        made.order = (max(newest), digest, sum(serial * weight for weight, serial in enumerate(serials, 1)))
         made = _nodes.setdefault(key, made)  # only now, so that no other thread sees it half made
     if bounds and dtype.low <= bounds[0] <= bounds[1] <= dtype.high:
         made.lo, made.hi = max(made.lo, bounds[0]), min(made.hi, bounds[1])

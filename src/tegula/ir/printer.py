@@ -33,7 +33,7 @@ class Printer:
             return "_"
         if expr not in self._names:
             text = self._fresh(expr.name) if isinstance(expr, Var) else self._operation(expr)
-            if len(text) > _LONG and self._indent:
+            if len(text) > _LONG:
                 self.lines.append(f"{self._indent}where {(name := self._fresh('e'))} = {text}")
                 text = name
             self._names[expr] = text
@@ -110,6 +110,8 @@ def show(function: Function) -> str:
         printer.lines.append(f"  param {printer.declaration(param)} at {printer.expr(param.address)} by ({strides})")
     words = [printer.declaration(word) if isinstance(word, Var) else printer.expr(word) for word in function.record]
     printer.lines.append(f"  record {', '.join(words)}")
-    printer.lines += [f"  assume {printer.expr(guard)}" for guard in function.assumptions.guards]
+    for guard in function.assumptions.guards:
+        text = printer.expr(guard)
+        printer.lines.append(f"  assume {text}")
     printer.region(function.body)
     return "\n".join(printer.lines) + "\n"

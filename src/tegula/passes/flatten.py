@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection, Sequence
 
 from tegula.ir import arrays, scalar
 from tegula.ir.assumptions import Assumptions
@@ -14,17 +15,19 @@ class _UnevenError(Exception):
     """Some operand does not run on from one row into the next."""
 
 
-def with_fewer_axes(target: Expr, value: Expr, assumptions: Assumptions) -> tuple[Expr, Expr]:
-    """The same store, with as many of its last axes merged as the strides allow."""
-    while len(long := [axis for axis, size in enumerate(target.shape) if size.value != 1]) > 1:
+def with_fewer_axes(exprs: Sequence[Expr], allowed: Collection[int], assumptions: Assumptions) -> Sequence[Expr]:
+    """Elementwise expressions of one shape, with as many of their last axes merged as are `allowed` and fit."""
+    while len(long := [axis for axis, size in enumerate(exprs[-1].shape) if size.value != 1]) > 1:
+        if long[-2] not in allowed or long[-1] not in allowed:
+            break
         try:
-            value, target = _merged((value, target), long[-2], long[-1], assumptions)
+            exprs = _merged(exprs, long[-2], long[-1], assumptions)
         except _UnevenError:
             break
-    return target, value
+    return exprs
 
 
-def _merged(exprs: tuple[Expr, ...], outer: int, inner: int, assumptions: Assumptions) -> list[Expr]:
+def _merged(exprs: Sequence[Expr], outer: int, inner: int, assumptions: Assumptions) -> list[Expr]:
     old = exprs[-1].shape
     size = scalar.clamp(old[outer] * old[inner], 0, limits.EXTENT)
     shape = arrays.replaced(arrays.replaced(old, outer, ONE), inner, size)

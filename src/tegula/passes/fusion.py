@@ -33,7 +33,7 @@ class Root:
     repeats: tuple[list[int], ...] = ()  # the first and last time of each loop or task around it
     fused: int = 0
     has_dot: bool = False
-    has_concat: bool = False
+    concats: int = 0
     is_split: bool = False  # it reduces in two stages, so `shape` is that of its operand
     parallel: int = 0  # how many leading axes may be cut into blocks
     reductions: tuple[tuple[tuple[Expr, Expr], ...], ...] = ()  # the loops that each of its reductions needs
@@ -100,7 +100,7 @@ class Fuser(Rewriter):
             if isinstance(part, Buffer):
                 self._uses[part][Use(root, access)] = None
             root.has_dot |= part.op == "dot"
-            root.has_concat |= part.op == "concat"
+            root.concats += part.op == "concat"
             if part.op == "reduce":
                 inner = next(access for _, access in operands(part, access))
                 used = [pair for pair in inner.space if any(pair[0] in entry.free for entry in inner.position)]
@@ -183,9 +183,7 @@ class Fuser(Rewriter):
             return False
         if value.op == "concat":
             return (
-                role <= Role.ELEMENT
-                and not (root.has_concat or root.has_dot)
-                and index == everywhere(root.shape).position
+                role <= Role.ELEMENT and not (root.concats or root.has_dot) and index == everywhere(root.shape).position
             )
         return is_elementwise(value) or role is Role.TOP
 

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import functools
 
-from tegula.ir import arrays, scalar
+from tegula.ir import scalar
 from tegula.ir.accesses import Access, Role, contains, follows
-from tegula.ir.expr import AXES, ONE, Buffer, Expr, Shape, const, index_var
-from tegula.ir.stmt import Function, Let, Region, Stmt, Store, Task
+from tegula.ir.expr import AXES, Buffer, Expr, Shape
+from tegula.ir.stmt import Function, Let, Stmt, Store
 from tegula.passes import tiling
+from tegula.passes.blocks import Blocks
 from tegula.passes.flatten import with_fewer_axes
 from tegula.passes.fusion import Fuser, Root, is_elementwise
-from tegula.passes.windows import Window, boxed, compute
 from tegula.schedule.layout import last_long_axis
 from tegula.schedule.machine import Machine
 
 _SHORT = 1 << 15  # elements that one core may as well take alone
+_FEW_RESULTS = 1 << 14
 _LONGEST_ROW = 1 << 22
 
 
@@ -33,24 +34,28 @@ class _Outliner(Fuser):
     def __init__(self, function: Function, machine: Machine) -> None:
         self.machine = machine
         super().__init__(function)
+        self.blocks = Blocks(self, machine)
 
     def _is_enough(self, sizes: Shape) -> bool:
         """Whether there is work for every core in this many rows."""
         return not self.assumptions.at_most(scalar.product(sizes), 2 * self.machine.cores - 1)
 
     def _splits(self, value: Expr) -> bool:
-        """Whether a reduction is too long, for its number of results, to give each result to one block."""
+        """Whether a reduction or product is too long, for its number of results, to give each to one block."""
+        at_most = self.assumptions.at_most
+        if value.op == "dot":
+            return not at_most(value.args[0].shape[-1], _SHORT) and at_most(scalar.product(value.shape), _FEW_RESULTS)
         if value.op != "reduce":
             return False
         shape, axes = value.args[0].shape, value.attr[1]
         by_columns = last_long_axis(shape) not in axes
-        if self.assumptions.at_most(scalar.product(shape[axis] for axis in axes), 128 if by_columns else _SHORT):
+        if at_most(scalar.product(shape[axis] for axis in axes), 128 if by_columns else _SHORT):
             return False
         return by_columns or not self._is_enough(value.shape)
 
     def iterated(self, value: Expr, root: Root) -> Expr:
         root.is_split = not root.in_block and self._splits(value)
-        return value.args[0] if root.is_split else value
+        return value.args[0] if root.is_split and value.op == "reduce" else value
 
     def _cut_axes(self, root: Root) -> list[int]:
         return [axis for axis in range(root.parallel) if root.shape[axis].hi > 1]
@@ -65,9 +70,13 @@ class _Outliner(Fuser):
 
     def admits(self, value: Expr, root: Root, accesses: list[Access]) -> bool:
         role = max(access.role for access in accesses)
+        if root.is_split and root.has_dot and role < Role.RIGHT:
+            return False
         if role >= Role.RIGHT:  # the right operand is packed once, and the left read again for each block
             return role is Role.RIGHT and is_elementwise(value) and super().admits(value, root, accesses)
         if self._splits(value) or (value.op == "reduce" and role is Role.JOINED):
+            return False
+        if value.op == "concat" and root.concats + len(accesses) > 2:  # each one cuts up the windows of those below
             return False
         cut = self._cut_axes(root)
         places = [{follows(access.position, AXES[axis]) for access in accesses} for axis in cut]
@@ -104,53 +113,17 @@ class _Outliner(Fuser):
         else:
             target = self.expr(stmt.target)
         if root.is_split:
-            self._in_two_stages(target, value)
+            (self.blocks.multiply_in_stages if value.op == "dot" else self.blocks.reduce_in_stages)(target, value)
         elif contains(value, "dot"):
-            self._task(target, value, tiling.for_product(value, self.assumptions, self.machine))
+            self.blocks.store(target, value, tiling.for_product(value, self.assumptions, self.machine))
         else:
             if root.parallel == len(root.shape) and is_elementwise(value):
-                target, value = with_fewer_axes(target, value, self.assumptions)
+                value, target = with_fewer_axes([value, target], range(root.parallel), self.assumptions)
             swept_again = root.parallel < len(root.shape) or root.reductions[1:]
             row = scalar.maximum(self.expr(_row_size(root, root.parallel)), 1)
             budget = scalar.maximum((tiling.RESIDENT if swept_again else tiling.STREAMED) // row, 1)
             sizes = tiling.for_sweeps([value, target], root.parallel, budget, self.assumptions, self.machine)
-            self._task(target, value, sizes)
-
-    def _grid(self, shape: Shape, sizes: tiling.Sizes) -> tuple[Task, Window, Shape]:
-        """A task without a body, the window of one block, and the block's number along each axis."""
-        spans: list[tuple[Expr, Expr] | None] = []
-        task, numbers = Task((), (), Region()), []
-        for extent, size in zip(shape, sizes):
-            if size is None or extent.hi <= size.lo:
-                spans.append(None)
-                numbers.append(const(0))
-                continue
-            size = size if size.value is not None else self.let(size, "block")
-            index = index_var("block", count := scalar.cdiv(extent, size))
-            task.indices, task.counts = (*task.indices, index), (*task.counts, count)
-            even = size.value is not None and (extent % size).value == 0
-            spans.append((index * size, size if even else scalar.clamp(extent - index * size, 0, size)))
-            numbers.append(index)
-        return task, tuple(spans), tuple(numbers)
-
-    def _task(self, target: Expr, value: Expr, sizes: tiling.Sizes) -> None:
-        task, window, _ = self._grid(value.shape, sizes)
-        with self.region(task.body):
-            self.emit(Store(boxed(target, window), self.hold(compute(self, value, window))))
-        self.emit(task)
-
-    def _in_two_stages(self, target: Expr, value: Expr) -> None:
-        (x,), (kind, axes) = value.args, value.attr
-        task, window, numbers = self._grid(x.shape, tiling.for_split(x, axes, self.machine))
-        counts = dict(zip(task.indices, task.counts))
-        shape = tuple(counts.get(numbers[k], ONE) if k in axes else size for k, size in enumerate(x.shape))  # type: ignore[call-overload]
-        parts = self.allocate(x.dtype, shape)
-        place = tuple((numbers[k], ONE) if k in axes else span for k, span in enumerate(window))
-        with self.region(task.body):
-            self.emit(Store(boxed(parts, place), self.hold(arrays.reduce(kind, compute(self, x, window), axes))))
-        self.emit(task)
-        sizes = tiling.by_budget(value.shape, len(shape), const(256), self.machine)
-        self._task(target, arrays.reduce(kind, parts, axes), sizes)
+            self.blocks.store(target, value, sizes)
 
 
 def _row_size(root: Root, first: int) -> Expr:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from tegula.ir.expr import Buffer, Expr, Var, const
+from tegula.ir import arrays
+from tegula.ir.expr import ZERO, Buffer, Expr, Var, const
 from tegula.ir.prune import prune
 from tegula.ir.rewrite import Rewriter
-from tegula.ir.stmt import Check, Function, If, Let, Region, Stmt, written
+from tegula.ir.stmt import Check, Function, If, Let, Region, Stmt, Store, written
 
 
 def simplify(function: Function) -> Function:
     return prune(_Simplifier(function).run())
+
+
+def _has_many_parts(value: Expr) -> bool:
+    return value.op == "concat" and len(value.args) > 4
 
 
 class _Simplifier(Rewriter):
@@ -25,7 +30,9 @@ class _Simplifier(Rewriter):
         if isinstance(stmt, If) and not stmt.results and (holds := self.expr(stmt.condition).value) is not None:
             self.inline(stmt.then if holds else stmt.otherwise)
             return
-        if isinstance(stmt, Let) and stmt.value is not None and self._is_value(stmt.var, stmt.value):
+        if isinstance(stmt, Let) and stmt.value and _has_many_parts(self.expr(stmt.value)):
+            self._store_parts(self.define(stmt.var), self.expr(stmt.value))
+        elif isinstance(stmt, Let) and stmt.value is not None and self._is_value(stmt.var, stmt.value):
             key = self.regions[-1], self.expr(stmt.value)
             if isinstance(key[1], Buffer) or key in self._named:
                 self.mapping[stmt.var] = self._named.get(key, key[1])
@@ -34,6 +41,15 @@ class _Simplifier(Rewriter):
             self._named[key] = new.var
         else:
             super().statement(stmt)
+
+    def _store_parts(self, buffer: Buffer, joined: Expr) -> None:
+        """A store for each part, so that no block has to consider them all."""
+        self.emit(Let(buffer, None))
+        start: Expr = ZERO
+        for part in joined.args:
+            offsets = arrays.replaced([ZERO] * len(part.shape), joined.attr, start)
+            self.emit(Store(arrays.box(buffer, offsets, part.shape), self.hold(part)))
+            start = self.let(start + part.shape[joined.attr])
 
     def _is_value(self, var: Var, value: Expr) -> bool:
         """Whether `var` holds `value` for good, and nobody minds where. A parameter's layout is not a copy's."""

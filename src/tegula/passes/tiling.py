@@ -47,14 +47,19 @@ def for_product(value: Expr, assumptions: Assumptions, machine: Machine) -> Size
     a, b, _ = dot.args
     (rows, inner), columns = a.shape[-2:], b.shape[-1]
     line_bytes = scalar.maximum(inner * a.dtype.size, 1)
-    streamed = scalar.clamp((1 << 16) // line_bytes // 16 * 16, 16, 512)  # lines along the inner axis, read once
+
+    def streamed(x: Expr, inner_axis: int, size: Expr, others: Expr) -> Expr:
+        """How much of an operand that is read just once a block takes, along its other axis."""
+        if is_contiguous(x, inner_axis, assumptions):
+            return scalar.clamp((1 << 16) // line_bytes // 16 * 16, 16, 512)
+        widest = 1024 if assumptions.at_most(others, 1) else 4096
+        return scalar.clamp(round_up(scalar.cdiv(size, machine.cores), 64), 64, widest)
+
     chosen: tuple[Expr | None, Expr | None]
     if assumptions.at_most(rows, machine.skinny):
-        widest = 1024 if assumptions.at_most(rows, 1) else 4096
-        by_rows = scalar.clamp(round_up(scalar.cdiv(columns, machine.cores), 64), 64, widest)
-        chosen = None, streamed if is_contiguous(b, len(b.shape) - 2, assumptions) else by_rows
+        chosen = None, streamed(b, len(b.shape) - 2, columns, rows)
     elif assumptions.at_most(columns, machine.lanes):
-        chosen = round_up(streamed, _ROWS), None
+        chosen = round_up(streamed(a, len(a.shape) - 1, rows, ONE), _ROWS), None
     else:
         most = scalar.clamp(_PACKED_BYTES // line_bytes // 64 * 64, 128, 256)
         even = round_up(scalar.cdiv(columns, scalar.maximum(scalar.cdiv(columns, most), 1)), 64)
@@ -67,12 +72,18 @@ def for_product(value: Expr, assumptions: Assumptions, machine: Machine) -> Size
 
 
 def for_split(x: Expr, axes: tuple[int, ...], machine: Machine) -> Sizes:
-    """Blocks of the operand of a reduction that runs in two stages. The second has at most a few hundred parts."""
+    """Blocks of the operand of a reduction that runs in two stages. The second has few parts to combine."""
     total = scalar.product(x.shape)
     sizes = by_budget(x.shape, len(x.shape), scalar.clamp(total // 64, STREAMED, 1 << 22), machine)
     last = last_long_axis(x.shape) or 0
     if last not in axes:  # a block sums columns, in registers, over a band of rows
-        narrow = scalar.minimum(x.shape[last], 1024)
-        sizes = by_budget(x.shape, last, scalar.maximum(STREAMED // scalar.maximum(narrow, 1), 64), machine)
+        rows, width = scalar.product(x.shape[axis] for axis in axes), scalar.clamp(x.shape[last], 1, 1024)
+        band = scalar.clamp(rows // 1024, scalar.maximum(STREAMED // width, 64), 1 << 22)
+        sizes = by_budget(x.shape, last, band, machine)
         sizes[last] = const(1024)
     return sizes
+
+
+def for_long_product(inner: Expr) -> Expr:
+    """How much of the inner axis a block takes, where a product has too few results to share out."""
+    return round_up(scalar.clamp(inner // 256, 2048, 1 << 20), 64)

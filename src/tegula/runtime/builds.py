@@ -8,7 +8,7 @@ import importlib
 import json
 from typing import Any, NamedTuple
 
-from tegula.ir.expr import Expr, const, node
+from tegula.ir.expr import Expr, const, node, nodes
 from tegula.ir.printer import show
 from tegula.ir.stmt import Function, walk
 from tegula.runtime import cache
@@ -105,7 +105,7 @@ class Build:
 
     def _compile(self) -> Module:
         code = toolchain.object_code(self.lowered().llvm, self.back_end.machine)
-        guards = [self._encode(guard) for guard in self.function.assumptions.guards[self._given :]]
+        guards = self._encode(self.function.assumptions.guards[self._given :])
         sites = [
             [error and error.__name__, message, hint, self._locations.get(at, 0), [(t.name, n) for t, n in values]]
             for error, message, hint, at, values in self.lowered().sites
@@ -116,20 +116,26 @@ class Build:
         return Module(content)
 
     def _serves(self, module: Module) -> bool:
-        return all(self.function.assumptions.example(self._decode(guard)) for guard in module.guards)
+        return all(map(self.function.assumptions.example, self._decode(module.guards)))
 
-    def _encode(self, expr: Expr) -> Any:
-        if expr.op == "var":
-            return self._slots[expr]
-        return [expr.op, expr.dtype.name, expr.attr, *map(self._encode, expr.args)]
+    def _encode(self, guards: list[Expr]) -> Any:
+        """Each node once, as a slot of the record or as an operation on earlier nodes; and which are the guards."""
+        at = {expr: position for position, expr in enumerate(nodes(guards))}
+        rows = [self._slots.get(x) if x.op == "var" else [x.op, x.dtype.name, x.attr, *map(at.get, x.args)] for x in at]
+        return rows, [at[guard] for guard in guards]
 
-    def _decode(self, code: Any) -> Expr:
-        if isinstance(code, int):
-            return self.function.record[code]
-        op, dtype, attr, *args = code
-        if op == "const":
-            return const(attr[0], DType(dtype))
-        return node(op, tuple(map(self._decode, args)), DType(dtype), (), _tuples(attr))
+    def _decode(self, code: Any) -> list[Expr]:
+        made: list[Expr] = []
+        for row in code[0]:
+            if isinstance(row, int):
+                made.append(self.function.record[row])
+                continue
+            op, dtype, attr, *args = row
+            operands = tuple(made[position] for position in args)
+            made.append(
+                const(attr[0], DType(dtype)) if op == "const" else node(op, operands, DType(dtype), (), _tuples(attr))
+            )
+        return [made[position] for position in code[1]]
 
 
 def _tuples(value: Any) -> Any:

@@ -16,11 +16,20 @@ from tegula.schedule import layout
 from tegula.schedule.layout import Memory
 from tegula.schedule.machine import Machine
 from tegula.schedule.planning import Plan
+from tegula.types import limits
 from tegula.types.dtypes import DType, i64
 from tegula.types.errors import ResourceError
 
 _LARGEST_IN_ARENA = 1 << 20
 SLACK = 8 * layout.LINE  # past every scratch buffer, so that a vector that starts inside it can be read whole
+
+
+def outer_count(sizes: Shape) -> Expr:
+    """The first size of a nest of loops, or 0 if it may be huge and an inner loop is empty."""
+    count = sizes[0]
+    for size in sizes[1:] if count.hi > limits.TILE_ELEMENTS else ():
+        count = scalar.select(size > 0, count, 0)
+    return count
 
 
 class Block(NamedTuple):
@@ -98,7 +107,7 @@ class Context(Builder):
     def nest(self, sizes: Shape, body: Callable[..., None], index: Shape = ()) -> None:
         """`body(*index)` for each index within `sizes`."""
         if sizes:
-            self.loop(sizes[0], lambda i: self.nest(sizes[1:], body, (*index, i)))
+            self.loop(outer_count(sizes), lambda i: self.nest(sizes[1:], body, (*index, i)))
         else:
             body(*index)
 

@@ -94,11 +94,33 @@ class Elements:
             return [context.read(dtype, self.width, memory.base, first, self.count if masked else None)]
 
         def strided() -> list[Expr]:
+            if self.count is None and (step := self._small_step(offset, dtype)):
+                return [self._every(step, dtype, memory.base, first)]
             return [context.read(dtype, self.width, memory.base, self._spread(offset, i64), self.count)]
 
         return (
             context.branch(is_dense, dense, strided) if kind == "unknown" else dense() if kind == "dense" else strided()
         )[0]
+
+    def _small_step(self, offset: Expr, dtype: DType) -> int | None:
+        """The elements from lane to lane, if they are so few that it pays to load those between as well."""
+        steps, assumptions = self._split(offset)[1], self.context.assumptions
+        if steps.keys() != {LANE} or not self.context.machine.shuffles or not assumptions.knows(steps[LANE]):
+            return None
+        is_small = scalar.eq(steps[LANE] % dtype.size, 0) & (scalar.apply("abs", steps[LANE]) <= 4 * dtype.size)
+        return (assumptions.fix(steps[LANE]) or 0) // dtype.size if assumptions.decide(is_small) else None
+
+    def _every(self, step: int, dtype: DType, base: Expr, first: Expr) -> Expr:
+        """Loads from the lowest lane's element to the highest's, and no further, and picks the lanes' own."""
+        width, reach = self.width, (self.width - 1) * abs(step)
+        wanted = [lane * step + (reach if step < 0 else 0) for lane in range(width)]
+        lowest, picked = first - (reach * dtype.size if step < 0 else 0), None
+        for start in (min(start, reach + 1 - width) for start in range(0, reach + 1, width)):
+            part = self.context.read(dtype, width, base, lowest + start * dtype.size)
+            order = [width + at - start if 0 <= at - start < width else lane for lane, at in enumerate(wanted)]
+            picked = loops.shuffle(picked or part, part, order)
+        assert picked
+        return picked
 
     def store(self, target: Expr, index: Shape, value: Expr, whole: bool = False) -> None:
         """Writes to a view of memory. If it is `whole`, what lies beside it in its buffer may be overwritten."""

@@ -13,11 +13,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tegula.ir import arrays, loops, scalar
-from tegula.ir.expr import Expr, const
+from tegula.ir.expr import ONE, Expr, const
 from tegula.schedule.context import Context
 from tegula.schedule.elements import prefetch
 from tegula.schedule.layout import LINE, STREAMS, is_contiguous
 from tegula.schedule.packing import BIAS, Words
+
+_CHUNK = 4096  # steps that are summed on their own, which keeps a long sum precise
 
 
 class Tile(NamedTuple):
@@ -52,7 +54,7 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
     (rows, inner), columns, biased = a.shape, b.shape[1], words.product.biased
     tile = inner_tile(words, rows, b)
     span, bands = tile.depth * words.product.group, scalar.cdiv(rows, tile.rows)
-    steps = scalar.cdiv(inner, span)
+    steps, chunks = scalar.cdiv(inner, span), inner // span // _CHUNK + 1
 
     def pack(into: Expr) -> None:
         def piece(band: Expr, r: Expr, i: Expr) -> None:
@@ -67,8 +69,9 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
         places = [context.address(packed, (band, i, const(n * words.lanes))) for n in range(tile.registers)]
         return [context.read(words.dtype, words.lanes, *place) for place in places] + [BIAS] * biased
 
-    def results(n: Expr, band: Expr) -> None:
-        column = n * tile.columns
+    def results(n: Expr, band: Expr, chunk: Expr) -> None:
+        column, first = n * tile.columns, chunk * _CHUNK
+        count = scalar.minimum(inner // span - first, _CHUNK)
 
         def step(i: Expr, totals: Sequence[Expr], masked: bool) -> list[Expr]:
             if tile.rows > 1 and not masked:  # arithmetic hides the wait for the next columns only if it is asked for
@@ -80,18 +83,23 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
             return [words.multiply_add(total, *pair) for total, pair in zip(totals, pairs)]
 
         zeros = [loops.splat(const(0, out.dtype), words.lanes)] * (tile.registers + biased) * tile.columns
-        whole = context.loop(inner // span, lambda i, *totals: step(i, totals, False), zeros)
-        totals = context.branch(inner % span > 0, lambda: step(inner // span, whole, True), lambda: whole)
+        whole = context.loop(count, lambda i, *totals: step(first + i, totals, False), zeros)
+        is_ragged = (inner % span > 0) & (count < _CHUNK)
+        totals = context.branch(is_ragged, lambda: step(inner // span, whole, True), lambda: whole)
         if biased:
             totals = tuple(x - y for x, y in zip(totals[: -tile.columns], itertools.cycle(totals[-tile.columns :])))
         for r, sums in enumerate(_rows_of_sums(totals, tile)):
             place = context.address(out, (band * tile.rows + r, column))
-            context.write(*place, sums + (initial or context.read(out.dtype, loops.lanes(sums), *place)))
+            if initial is not None and chunks is ONE:
+                context.write(*place, sums + initial)
+            else:
+                stored = context.read(out.dtype, loops.lanes(sums), *place)
+                context.write(*place, sums + (scalar.select(chunk > 0, stored, initial) if initial else stored))
 
     is_ready = tile.rows == 1 and words.is_packed(a) and is_contiguous(a, 1, context.assumptions)
     shape = bands, steps, const(tile.registers * words.lanes)
     with contextlib.nullcontext() if is_ready else context.remembered(a, words.dtype, shape, pack) as packed:
-        context.nest((scalar.cdiv(columns, tile.columns), bands), results)
+        context.nest((scalar.cdiv(columns, tile.columns), bands, chunks), results)
 
 
 def _rows_of_sums(totals: Sequence[Expr], tile: Tile) -> list[Expr]:

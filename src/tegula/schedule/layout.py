@@ -8,12 +8,13 @@ from typing import NamedTuple
 from tegula.ir import arrays, polynomial, scalar
 from tegula.ir.accesses import everywhere, is_source, reached
 from tegula.ir.assumptions import Assumptions
-from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
+from tegula.ir.expr import AXES, ZERO, Expr, Shape, const
 from tegula.types.dtypes import DType, bool_, f64
 
 LINE = 64  # bytes of a cache line
 STREAMS = 8  # runs of memory that a core reads fastest side by side
 _FIXED_PITCH = 512  # a scratch axis that cannot be longer gets all this room, so that its stride is a constant
+_FIXED_ELEMENTS = 1 << 17
 
 
 class Memory(NamedTuple):
@@ -45,8 +46,12 @@ def last_long_axis(shape: Shape) -> int | None:
 
 def room(shape: Shape, multiples: dict[int, int]) -> Shape:
     """The shape of a scratch array's memory: each size rounded up, and constant where that wastes little."""
-    small = scalar.product(const(size.hi) for size in shape if size.hi <= _FIXED_PITCH).hi <= 1 << 17
-    sizes = [const(size.hi) if small and size.hi <= _FIXED_PITCH else size for size in shape]
+    sizes, elements = list(shape), 1
+    for axis, size in reversed(list(enumerate(shape))):
+        elements *= size.hi
+        if size.hi > _FIXED_PITCH or elements > _FIXED_ELEMENTS:
+            break
+        sizes[axis] = const(size.hi)
     return tuple(round_up(size, multiples.get(axis, 1)) for axis, size in enumerate(sizes))
 
 
@@ -96,9 +101,10 @@ def turned_axis(x: Expr, assumptions: Assumptions) -> int | None:
 
 
 def memory_views(exprs: Sequence[Expr]) -> list[Expr]:
-    """The views of memory that expressions read as they are: not as the source of a gather or of another view."""
-    parts = [
-        *exprs,
-        *(arg for part in nodes(exprs) if part.op not in ("view", "gather", "flat", "pick") for arg in part.args),
-    ]
-    return [part for part in dict.fromkeys(parts) if arrays.is_memory(part)]
+    """The views of memory that are read whole: through elementwise operations and reductions alone."""
+    found, waiting = dict.fromkeys(exprs), list(exprs)
+    while waiting:
+        if (x := waiting.pop()).op == "reduce" or scalar.is_elementwise(x):
+            waiting += (arg for arg in x.args if arg not in found)
+            found.update(dict.fromkeys(x.args))
+    return list(filter(arrays.is_memory, found))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 
@@ -48,17 +49,19 @@ class _Lowering(Context):
 
     def body(self, region: Region) -> Region:
         waiting = list(region.body)
-        needs = {stmt: needed([stmt]) for stmt in waiting}
+        owned = {var for stmt in waiting for var in stmt.defines if isinstance(var, Buffer)}
+        touched = {
+            stmt: sorted(owned & {*needed([stmt]), *stmt.defines}, key=lambda var: var.order) for stmt in waiting
+        }
+        uses_left = collections.Counter(buffer for buffers in touched.values() for buffer in buffers)
         with self.region() as lowered:
-            owned: list[Var] = []
             while waiting:
                 self.location = waiting[0].location
-                group = _take_group(waiting)
-                self._statement(group)
-                owned += [var for stmt in group for var in stmt.defines if isinstance(var, Buffer)]
-                for buffer in [var for var in owned if not any(var in needs[stmt] for stmt in waiting)]:
-                    owned.remove(buffer)
-                    self.release(buffer)
+                self._statement(group := _take_group(waiting))
+                for buffer in (buffer for stmt in group for buffer in touched[stmt]):
+                    uses_left[buffer] -= 1
+                    if not uses_left[buffer]:
+                        self.release(buffer)
         lowered.yields = region.yields
         return lowered
 

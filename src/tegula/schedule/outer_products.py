@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 from tegula.ir import loops, scalar
 from tegula.ir.expr import ONE, ZERO, Expr, Shape, const
@@ -23,7 +24,7 @@ def register_tile(context: Context, out: Expr, packs: bool) -> tuple[int, int]:
     """The rows and columns of results that fit in registers, beside their operands."""
     machine, (rows, columns), at_most = context.machine, out.shape[-2:], context.assumptions.at_most
     lanes = machine.lanes_of(out.dtype)
-    most = machine.lanes if packs and at_most(columns, machine.lanes) else columns.hi
+    most = machine.lanes if at_most(columns, machine.lanes) else columns.hi
     registers = min(machine.registers // 8, 1 << max(-(-most // lanes) - 1, 0).bit_length())
     height = 1 if not packs and at_most(rows, 1) else min(machine.registers * 3 // 4 // registers, 12, rows.hi)
     return max(height, 1), registers * lanes
@@ -37,7 +38,7 @@ def outer_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
     with contextlib.ExitStack() as stack:
         if packs:
             kernel.packed = stack.enter_context(packed_columns(words, b, kernel.width))
-        if not ((packs or words.product.group == 1) and words.is_ready(a)):
+        if not (packs and words.is_ready(a)):
             kernel.a = stack.enter_context(upright(context, a))
             shape = const(kernel.height), const(min(kernel.chunk.hi, kernel.count.hi))
             kernel.strip = stack.enter_context(context.scratch(words.dtype, shape, {1: words.lanes}))
@@ -56,7 +57,7 @@ class _Kernel:
         self.band = _BAND // self.width if packs else max(self.panels.hi, 1)
         self.packed: Expr | None = None
         self.strip: Expr | None = None
-        if self.panels.hi <= 1 or (packs and self.width == words.lanes):
+        if self.panels.hi <= 1 or self.width == words.lanes:
             most = const(_CHUNK * _BAND // self.width // 2)
         elif packs:
             most = const(_CHUNK)
@@ -81,24 +82,28 @@ class _Kernel:
         context, words, row, dtype = self.context, self.words, strip * self.height, self.out.dtype
         corners = [context.address(self.out, (row + r, panel * self.width)) for r in range(self.height)]
 
-        def stored() -> list[Expr]:
-            return [context.read(dtype, self.width, *corner) for corner in corners]
-
-        def fresh() -> list[Expr]:
-            totals = stored() if self.initial is None else [loops.splat(self.initial, self.width)] * self.height
-            if self.packed and words.product.biased:
-                excess = self._packed_row(panel, self.packed.shape[1] - 1)
-                return [total - excess for total in totals]
-            return totals
-
         def step(k: Expr, *totals: Expr) -> list[Expr]:
             right = self._packed_row(panel, first + k) if self.packed else self._streamed_row(strip, panel, first, k)
             return [words.multiply_add(total, left, right) for total, left in zip(totals, self._lefts(row, first, k))]
 
-        alike = self.initial is None and not words.product.biased
-        start = stored() if alike else context.branch(scalar.eq(first, 0), fresh, stored)
-        for corner, total in zip(corners, context.loop(steps, step, start)):
-            context.write(*corner, total)
+        def add(starts: Iterable[Expr]) -> None:
+            for corner, start, total in zip(corners, starts, totals):
+                context.write(*corner, start + total)
+
+        def stored() -> Iterator[Expr]:
+            return (context.read(dtype, self.width, *corner) for corner in corners)
+
+        def fresh() -> Iterable[Expr]:
+            starts = stored() if self.initial is None else itertools.repeat(self.initial)
+            if self.packed and words.product.biased:
+                excess = self._packed_row(panel, self.packed.shape[1] - 1)
+                return (start - excess for start in starts)
+            return starts
+
+        # Each chunk is summed on its own, which keeps a long sum precise.
+        totals = context.loop(steps, step, [loops.splat(const(0, dtype), self.width)] * self.height)
+        differs = self.initial is not None or words.product.biased
+        context.branch(scalar.eq(first, 0) & differs, lambda: add(fresh()), lambda: add(stored()))
 
     def _lefts(self, row: Expr, first: Expr, k: Expr) -> Sequence[Expr]:
         """One word from each row of the strip."""
@@ -119,7 +124,7 @@ class _Kernel:
         """While the tiles work on one chunk, they fetch the next between them, in the order of memory."""
         group, (_, columns) = self.words.product.group, self.b.shape
         if self.chunks is not ONE:
-            pace = scalar.cdiv(const(group * self.width), scalar.maximum(self.strips, 1))
+            pace = scalar.cdiv(scalar.minimum(columns, self.width) * group, scalar.maximum(self.strips, 1))
             done, length = (strip * self.panels + panel) * self.chunk * pace, scalar.maximum(columns, 1)
             row, column = (first + self.chunk) * group + done // length, done % length + k * pace
             for element in range(0, group * self.width, LINE // self.b.dtype.size):

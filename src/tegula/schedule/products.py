@@ -20,14 +20,15 @@ class _Way(enum.Enum):
     PACKED = enum.auto()
     STREAMED = enum.auto()  # few rows, and the right operand is read row by row
     INNER = enum.auto()  # few rows, and the right operand is read column by column
-    TURNED = enum.auto()  # very few columns: the transposed product is an inner one
+    TURNED = enum.auto()  # very few columns: the transposed product has few rows
 
 
 def _way(context: Context, dot: Expr) -> _Way:
     (a, b, _), assumptions, last = dot.args, context.assumptions, len(dot.shape) - 1
     if assumptions.at_most(dot.shape[-2], context.machine.skinny):
         return _Way.INNER if is_contiguous(b, last - 1, assumptions) else _Way.STREAMED
-    return _Way.TURNED if assumptions.at_most(dot.shape[-1], 4) and is_contiguous(a, last, assumptions) else _Way.PACKED
+    is_vector = assumptions.at_most(dot.shape[-1], 4) and not assumptions.at_most(a.shape[-1], context.machine.lanes)
+    return _Way.TURNED if is_vector else _Way.PACKED
 
 
 def result_multiples(context: Context, dot: Expr) -> dict[int, int]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tegula.ir import arrays, loops, polynomial, scalar, semantics
 from tegula.ir.accesses import Role, everywhere, is_source, reached, starts
 from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
-from tegula.schedule.context import Context
+from tegula.schedule.context import Context, outer_count
 from tegula.schedule.elements import LANE, Elements
 from tegula.schedule.layout import last_long_axis, memory_views, step_kind, turned_axis
 from tegula.schedule.transposes import copy_turned, upright
@@ -46,7 +46,10 @@ def sweep(context: Context, outputs: Sequence[Output]) -> None:
         shape = arrays.replaced(target.shape, axis, size)
         placed = arrays.view(part, joined.shape, [position - offset for position, offset in zip(AXES, offsets)])
         piece = _replaced(value, joined, placed, {})
-        sweep(context, [Output(arrays.box(target, offsets, shape), arrays.box(piece, offsets, shape))])
+        sweep(
+            context,
+            [Output(arrays.box(target, offsets, shape), _viewed_at_leaves(arrays.box(piece, offsets, shape), {}))],
+        )
 
 
 def _in_order(context: Context, outputs: Sequence[Output]) -> None:
@@ -67,6 +70,15 @@ def _in_order(context: Context, outputs: Sequence[Output]) -> None:
             copy = stack.enter_context(context.scratch(target.dtype, target.shape, context.row_multiples(target.shape)))
             _Sweep(context, [Output(copy, values[0], whole=True)]).run()
             copy_turned(context, target, axis, copy, last_long_axis(target.shape) or 0)
+
+
+def _viewed_at_leaves(x: Expr, done: dict[Expr, Expr]) -> Expr:
+    """Moves views of elementwise operations to their operands."""
+    source, indices = arrays.unview(x)
+    if source.shape and x.shape and scalar.is_elementwise(source) and x not in done:
+        args = (arrays.view(arg, x.shape, indices) if arg.shape else arg for arg in source.args)
+        done[x] = arrays.rebuild(source, tuple(_viewed_at_leaves(arg, done) for arg in args), x.shape)
+    return done.get(x, x)
 
 
 def _replaced(x: Expr, old: Expr, new: Expr, done: dict[Expr, Expr]) -> Expr:
@@ -114,8 +126,9 @@ class _Sweep:
     ) -> Totals:
         if not axes:
             return body(index, totals) or ()
+        alike = self.axis is not None and (self.axis in self.reduced) == (axes[0] in self.reduced)
         return self.context.loop(
-            self.shape[axes[0]],
+            outer_count(tuple(self.shape[axis] for axis in [*axes, *[self.axis or 0] * alike])),
             lambda i, *carried: self._nest(axes[1:], arrays.replaced(index, axes[0], i), carried, body),
             totals,
         )
@@ -169,6 +182,8 @@ class _Sweep:
 
     def _unroll(self) -> int:
         """Fewer registers at a time where each element is wide, or long in the making."""
+        if self.strided:
+            return 1
         parts = [part for part in nodes([output.value for output in self.outputs]) if part.shape]
         work = sum(12 if part.op in semantics.MATH else 1 for part in parts if scalar.is_elementwise(part))
         return max(

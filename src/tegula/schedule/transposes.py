@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from tegula.ir import arrays, loops, scalar
-from tegula.ir.expr import ZERO, Expr
+from tegula.ir.expr import Expr
 from tegula.schedule.context import Context
 from tegula.schedule.elements import LANE, Elements
 from tegula.schedule.layout import last_long_axis, turned_axis
@@ -35,19 +35,18 @@ def copy_turned(context: Context, target: Expr, along: int, source: Expr, across
         corner = [position * lanes if axis in (along, across) else position for axis, position in enumerate(index)]
         counts = {axis: scalar.minimum(shape[axis] - corner[axis], lanes) for axis in (along, across)}
 
-        def at(fixed: int, number: Expr, moving: int) -> tuple[Expr, ...]:
-            return arrays.replaced(
-                arrays.replaced(corner, fixed, corner[fixed] + number), moving, corner[moving] + LANE
-            )
+        def at(fixed: int, r: int, moving: int) -> tuple[Expr, ...]:
+            """Rows past the edge repeat the last one: even a masked access is slow far outside its memory."""
+            row = corner[fixed] + scalar.minimum(r, counts[fixed] - 1) if r else corner[fixed]
+            return arrays.replaced(arrays.replaced(corner, fixed, row), moving, corner[moving] + LANE)
 
         def load(r: int) -> Expr:
-            number = scalar.minimum(r, counts[along] - 1) if r else ZERO
-            value = Elements(context, lanes, counts[across]).vector(source, at(along, number, across))
+            value = Elements(context, lanes, counts[across]).vector(source, at(along, r, across))
             return scalar.cast(scalar.bitcast(value, bits), word)
 
         for r, register in enumerate(transposed(list(map(load, range(lanes))))):
             elements = Elements(context, lanes, scalar.select(r < counts[across], counts[along], 0))
-            elements.store(target, at(across, ZERO + r, along), scalar.bitcast(scalar.cast(register, bits), dtype))
+            elements.store(target, at(across, r, along), scalar.bitcast(scalar.cast(register, bits), dtype))
 
     context.nest(
         tuple(scalar.cdiv(size, lanes) if axis in (along, across) else size for axis, size in enumerate(shape)), square

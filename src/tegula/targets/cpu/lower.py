@@ -102,7 +102,7 @@ class _Function(Vectors):
         self._is_entry, self._outside = False, outside
         self.Reserve(loops.Reserve(kernel.arena, size := const(kernel.arena_size), 0))
         message = "there is not enough memory for {} bytes"
-        self.Check(Check(scalar.ne(kernel.arena, 0), ResourceError, message, (size,), location=kernel.location))
+        self.Check(Check(scalar.ne(kernel.arena, 0), ResourceError, message, (size,)))  # unlocated, to be shared
         self.region(kernel.setup)
 
         def claim() -> tuple[list[Value], Value]:

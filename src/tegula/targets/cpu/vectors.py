@@ -145,15 +145,10 @@ class Vectors(Statements):
     def _has_masks(self, dtype: DType) -> bool:
         return self.machine.lanes == 16 or (self.machine.lanes == 8 and dtype.bits >= 32)
 
-    def _staged(
-        self, count: Expr, lanes: int, part: Callable[[], list[Value]], whole: Callable[[], list[Value]]
-    ) -> list[Value]:
-        """Without masks, a vector that is not whole goes through the stack, element by element."""
-        return self.branch(self.value(count < lanes), part, whole, rare=True)
-
     def _copy(
         self, dtype: DType, count: Expr, source: Callable[[Value], Value], target: Callable[[Value], Value]
     ) -> None:
+        """Without masks, a vector that is not whole goes through the stack, element by element."""
         kind, limit = f"i{dtype.bits}", self.value(count)
 
         def step(params: list[Value]) -> tuple[list[Value], Value]:
@@ -175,46 +170,34 @@ class Vectors(Statements):
         kind, scattered = self.type(dtype, lanes), pointer.type != "ptr"
         if count is None and not scattered:
             return self.effect(kind, f"load {kind}, {pointer}, align 1")
-        if self._has_masks(dtype) and (dtype.bits >= 32 or not scattered):
+        if count is None or (self._has_masks(dtype) and (dtype.bits >= 32 or not scattered)):
             operands = f"{pointer.type} align 1 {pointer.name}, {self._mask(lanes, count)}, {kind} zeroinitializer"
             return self.effect(kind, f"call {kind} @llvm.masked.{'gather' if scattered else 'load'}({operands})")
 
         def staged() -> list[Value]:
             stage = self.alloca(lanes * dtype.size)
             self.effect("void", f"store {kind} zeroinitializer, {stage}")
-            self._copy(
-                dtype, count or const(lanes), self._lane_address(pointer, dtype), self._lane_address(stage, dtype)
-            )
+            self._copy(dtype, count, self._lane_address(pointer, dtype), self._lane_address(stage, dtype))
             return [self.load(dtype, lanes, stage, None)]
 
-        if scattered or count is None:
-            return staged()[0]
-        return self._staged(count, lanes, staged, lambda: [self.load(dtype, lanes, pointer, None)])[0]
+        whole = functools.partial(self.load, dtype, lanes, pointer, None)
+        return self.branch(self.value(count < lanes), staged, lambda: [whole()], rare=True)[0]
 
     def store(self, value: Expr, pointer: Value, count: Expr | None) -> None:
         x, dtype, lanes, scattered = self.value(value), value.dtype, loops.lanes(value), pointer.type != "ptr"
 
-        def plain(to: Value) -> list[Value]:
-            self.effect("void", f"store {x}, {to}, align 1")
-            return []
-
-        def staged() -> list[Value]:
-            plain(stage := self.alloca(lanes * dtype.size))
-            self._copy(
-                dtype, count or const(lanes), self._lane_address(stage, dtype), self._lane_address(pointer, dtype)
-            )
-            return []
-
-        if scattered:
-            staged()
-        elif count is None:
-            plain(pointer)
-        elif self._has_masks(dtype):
-            self.effect(
-                "void", f"call void @llvm.masked.store({x}, ptr align 1 {pointer.name}, {self._mask(lanes, count)})"
-            )
+        if count is None and not scattered:
+            self.effect("void", f"store {x}, {pointer}, align 1")
+        elif count is None or (self._has_masks(dtype) and not scattered):
+            operands = f"{x}, {pointer.type} align 1 {pointer.name}, {self._mask(lanes, count)}"
+            self.effect("void", f"call void @llvm.masked.{'scatter' if scattered else 'store'}({operands})")
         else:
-            self._staged(count, lanes, staged, lambda: plain(pointer))
+
+            def staged() -> None:
+                self.store(value, stage := self.alloca(lanes * dtype.size), None)
+                self._copy(dtype, count, self._lane_address(stage, dtype), self._lane_address(pointer, dtype))
+
+            self.branch(self.value(count < lanes), staged, lambda: self.store(value, pointer, None), rare=True)
 
     def Prefetch(self, stmt: loops.Prefetch) -> None:
         pointer = self.address(stmt.base, stmt.offset)
