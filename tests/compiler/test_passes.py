@@ -177,7 +177,11 @@ def test_thirty_layers_stay_one_loop():
     assert waves(many) == waves(few)
 
 
-@pytest.mark.parametrize(("expression", "count"), [("tg.exp(t)", 1), ("t ** (n + 2)", 2)])
-def test_equal_tasks_are_compiled_once(expression, count):
-    both = kernel("x, y", f"return [{expression} for n, t in enumerate([x, y])]")
-    assert both.compile(X, X.copy()).text("llvm").count("define internal") == count
+@pytest.mark.parametrize(
+    ("results", "count"),
+    [("[tg.exp(t) for t in (x, y)]", 1), ("tg.exp(x), tg.exp(y)", 1), ("tg.exp(x), tg.sin(y)", 2)],
+    ids=["one place", "two places", "unequal"],
+)
+def test_equal_tasks_are_compiled_once(results, count):
+    code = kernel("x, y", f"return {results}").compile(X, X.copy()).text("llvm")
+    assert code.count("define internal") == count
