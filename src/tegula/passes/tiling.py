@@ -61,7 +61,9 @@ def for_product(value: Expr, assumptions: Assumptions, machine: Machine) -> Size
     elif assumptions.at_most(columns, machine.lanes):
         chosen = round_up(streamed(a, len(a.shape) - 1, rows, ONE), _ROWS), None
     else:
-        most = scalar.clamp(_PACKED_BYTES // line_bytes // 64 * 64, 128, 256)
+        # A core that takes over blocks packs their columns again, so each should have two bands or more of its own.
+        fitting = scalar.minimum(_PACKED_BYTES // line_bytes, columns // (2 * machine.cores))
+        most = scalar.clamp(fitting // 64 * 64, 128, 256)
         even = round_up(scalar.cdiv(columns, scalar.maximum(scalar.cdiv(columns, most), 1)), 64)
         chosen = const(_ROWS), scalar.clamp(even, 64, 256)
     sizes: Sizes = []

@@ -17,7 +17,9 @@ from tegula.ir.expr import ONE, Expr, const
 from tegula.schedule.context import Context
 from tegula.schedule.elements import prefetch
 from tegula.schedule.layout import LINE, STREAMS, is_contiguous
+from tegula.schedule.machine import Product
 from tegula.schedule.packing import BIAS, Words
+from tegula.types.dtypes import DType, bf16
 
 _CHUNK = 4096  # steps that are summed on their own, which keeps a long sum precise
 
@@ -35,6 +37,18 @@ class Tile(NamedTuple):
         return self.registers * self.stacked
 
 
+def inner_words(context: Context, a: Expr, accumulator: DType) -> Words:
+    """Pairs of bf16 pay even without their instruction, if there are registers to part them in with a shift and a mask."""
+    machine = context.machine
+    if (
+        a.dtype is bf16
+        and machine.shuffles
+        and (machine.registers >= 32 or context.assumptions.at_most(a.shape[-2], 1))
+    ):
+        return Words(context, Product(bf16, 2), accumulator)
+    return Words(context, machine.product(a.dtype), accumulator)
+
+
 def inner_tile(words: Words, rows: Expr, b: Expr) -> Tile:
     machine, at_most = words.context.machine, words.context.assumptions.at_most
     columns = STREAMS if machine.registers >= 32 else STREAMS // 2
@@ -50,11 +64,14 @@ def inner_tile(words: Words, rows: Expr, b: Expr) -> Tile:
 
 def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr | None) -> None:
     """`out = initial + a @ b`, or without `initial`, `out += a @ b`. `b` is contiguous along its first axis."""
-    words, lines = Words(context, context.machine.product(a.dtype), out.dtype), arrays.transpose(b)
+    words, lines = inner_words(context, a, out.dtype), arrays.transpose(b)
     (rows, inner), columns, biased = a.shape, b.shape[1], words.product.biased
     tile = inner_tile(words, rows, b)
     span, bands = tile.depth * words.product.group, scalar.cdiv(rows, tile.rows)
     steps, chunks = scalar.cdiv(inner, span), inner // span // _CHUNK + 1
+
+    # With next to no arithmetic for each cache line, the processor's own prefetching does best.
+    keeps_up = tile.rows == 1 and span * b.dtype.size >= LINE and words.product == context.machine.product(a.dtype)
 
     def pack(into: Expr) -> None:
         def piece(band: Expr, r: Expr, i: Expr) -> None:
@@ -74,7 +91,7 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
         count = scalar.minimum(inner // span - first, _CHUNK)
 
         def step(i: Expr, totals: Sequence[Expr], masked: bool) -> list[Expr]:
-            if tile.rows > 1 and not masked:  # arithmetic hides the wait for the next columns only if it is asked for
+            if not (masked or keeps_up):
                 for element in range(0, span * tile.columns, LINE // b.dtype.size):
                     prefetch(context, lines, (column + tile.columns, i * span * tile.columns + element))
             sides = words.rows(column, tile.columns, columns)

@@ -14,9 +14,10 @@ from tegula.schedule import costs, layout
 from tegula.schedule.context import SLACK, Block, Context
 from tegula.schedule.elements import Elements
 from tegula.schedule.machine import Machine
+from tegula.schedule.nests import Output
 from tegula.schedule.planning import Plan
 from tegula.schedule.products import product, result_multiples
-from tegula.schedule.sweeps import Output, sweep
+from tegula.schedule.sweeps import sweep
 
 _LOOKAHEAD = 8  # statements past which a reduction may move up to share a sweep
 

@@ -16,7 +16,7 @@ from tegula.schedule.transposes import upright
 from tegula.types.dtypes import i16
 
 _CHUNK = 512  # words of the inner axis at a time: a strip of the left operand then stays in the first cache
-_STREAMED_WORDS = 4096
+_STREAMED_WORDS = 4096  # in a chunk of a right operand that is not packed
 _BAND = 256  # columns at a time: that chunk of the right operand then stays in the second
 
 

@@ -7,11 +7,11 @@ import enum
 from tegula.ir import arrays, scalar
 from tegula.ir.expr import AXES, Expr, const
 from tegula.schedule.context import Context
-from tegula.schedule.inner_products import inner_products, inner_tile
+from tegula.schedule.inner_products import inner_products, inner_tile, inner_words
 from tegula.schedule.layout import is_contiguous
+from tegula.schedule.nests import Output
 from tegula.schedule.outer_products import outer_products, register_tile
-from tegula.schedule.packing import Words
-from tegula.schedule.sweeps import Output, sweep
+from tegula.schedule.sweeps import sweep
 
 
 class _Way(enum.Enum):
@@ -35,7 +35,7 @@ def result_multiples(context: Context, dot: Expr) -> dict[int, int]:
     """The padding that lets a product write whole register tiles to its result."""
     way, rows, columns = _way(context, dot), 1, 1
     if way is _Way.INNER:
-        words = Words(context, context.machine.product(dot.args[0].dtype), dot.dtype)
+        words = inner_words(context, dot.args[0], dot.dtype)
         tile = inner_tile(words, dot.shape[-2], dot.args[1])
         rows, columns = tile.rows, tile.columns
     elif way is not _Way.TURNED:

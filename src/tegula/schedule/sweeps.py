@@ -1,33 +1,17 @@
-"""Sweeps: nests of loops that compute elementwise arrays and reductions, a vector at a time."""
+"""Sweeps: brings elementwise arrays and reductions into a form that one nest of loops computes well."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from tegula.ir import arrays, loops, polynomial, scalar, semantics
-from tegula.ir.accesses import Role, everywhere, is_source, reached, starts
-from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
-from tegula.schedule.context import Context, outer_count
-from tegula.schedule.elements import LANE, Elements
-from tegula.schedule.layout import last_long_axis, memory_views, step_kind, turned_axis
+from tegula.ir import arrays, scalar
+from tegula.ir.accesses import starts
+from tegula.ir.expr import AXES, ZERO, Expr, nodes
+from tegula.schedule.context import Context
+from tegula.schedule.layout import last_long_axis, memory_views, turned_axis
+from tegula.schedule.nests import Nest, Output
 from tegula.schedule.transposes import copy_turned, upright
-
-Totals = Sequence[Expr]
-
-
-class Output(NamedTuple):
-    """A view of memory, and what a sweep writes to it: an elementwise expression, or a reduction of one."""
-
-    target: Expr
-    value: Expr
-    whole: bool = False
-
-    @property
-    def swept(self) -> Expr:
-        return self.value.args[0] if self.value.op == "reduce" else self.value
 
 
 def sweep(context: Context, outputs: Sequence[Output]) -> None:
@@ -45,16 +29,13 @@ def sweep(context: Context, outputs: Sequence[Output]) -> None:
             size = scalar.minimum(scalar.maximum(target.shape[axis] - start, 0), size)
         shape = arrays.replaced(target.shape, axis, size)
         placed = arrays.view(part, joined.shape, [position - offset for position, offset in zip(AXES, offsets)])
-        piece = _replaced(value, joined, placed, {})
-        sweep(
-            context,
-            [Output(arrays.box(target, offsets, shape), _viewed_at_leaves(arrays.box(piece, offsets, shape), {}))],
-        )
+        piece = arrays.box(_replaced(value, joined, placed, {}), offsets, shape)  # within the box, `placed` is inside
+        sweep(context, [Output(arrays.box(target, offsets, shape), _viewed_at_leaves(piece, {}))])
 
 
 def _in_order(context: Context, outputs: Sequence[Output]) -> None:
     """Where no axis suits all memory, what is transposed passes through scratch memory."""
-    plain = _Sweep(context, outputs)
+    plain = Nest(context, outputs)
     if not plain.strided or not context.machine.shuffles:
         plain.run()
         return
@@ -65,10 +46,10 @@ def _in_order(context: Context, outputs: Sequence[Output]) -> None:
                 values = [_replaced(value, view, copy, {}) for value in values]
         target = targets[0]
         if outputs[1:] or (axis := turned_axis(target, context.assumptions)) is None:
-            _Sweep(context, [output._replace(value=value) for output, value in zip(outputs, values)]).run()
+            Nest(context, [output._replace(value=value) for output, value in zip(outputs, values)]).run()
         else:
             copy = stack.enter_context(context.scratch(target.dtype, target.shape, context.row_multiples(target.shape)))
-            _Sweep(context, [Output(copy, values[0], whole=True)]).run()
+            Nest(context, [Output(copy, values[0], whole=True)]).run()
             copy_turned(context, target, axis, copy, last_long_axis(target.shape) or 0)
 
 
@@ -87,132 +68,3 @@ def _replaced(x: Expr, old: Expr, new: Expr, done: dict[Expr, Expr]) -> Expr:
     if x not in done:
         done[x] = arrays.rebuild(x, tuple(_replaced(arg, old, new, done) for arg in x.args), x.shape)
     return done[x]
-
-
-class _Sweep:
-    def __init__(self, context: Context, outputs: Sequence[Output]) -> None:
-        self.context, self.outputs, self.shape = context, outputs, outputs[0].swept.shape
-        self.reductions = [output for output in outputs if output.value.op == "reduce"]
-        self.reduced: tuple[int, ...] = self.reductions[0].value.attr[1] if self.reductions else ()
-        self.strided, self.axis = self._vector_axis()
-
-    def _vector_axis(self) -> tuple[int, int | None]:
-        """The last axis with the fewest strided accesses, after their number."""
-        access, context = everywhere(self.shape), self.context
-        exprs = [output.swept for output in self.outputs]
-        exprs += [output.target for output in self.outputs if output.value.op != "reduce"]
-        offsets = {
-            (context.locate(part).at(found.position), part.dtype): None
-            for expr in exprs
-            for part, found in reached(expr, access)
-            if is_source(part) and found.role is not Role.STORED
-        }
-        best: tuple[int, int | None] = (len(offsets) + 1, None)
-        for axis in reversed([axis for axis, size in enumerate(self.shape) if size.hi > 1]):
-            steps = [(polynomial.coefficient(offset, AXES[axis]) or ZERO, dtype) for offset, dtype in offsets]
-            strided = sum(step_kind(step, dtype, context.assumptions) == "strided" for step, dtype in steps)
-            best = (strided, axis) if strided < best[0] else best
-            if not strided:
-                break
-        return best if best[1] is not None else (0, None)
-
-    def run(self) -> None:
-        kept = [axis for axis in range(len(self.shape)) if axis not in self.reduced and axis != self.axis]
-        body = self._across_lanes if self.axis is None or self.axis in self.reduced else self._within_lanes
-        self._nest(kept, (ZERO,) * len(self.shape), (), lambda index, _: body(index))
-
-    def _nest(
-        self, axes: Sequence[int], index: Shape, totals: Totals, body: Callable[[Shape, Totals], Totals | None]
-    ) -> Totals:
-        if not axes:
-            return body(index, totals) or ()
-        alike = self.axis is not None and (self.axis in self.reduced) == (axes[0] in self.reduced)
-        return self.context.loop(
-            outer_count(tuple(self.shape[axis] for axis in [*axes, *[self.axis or 0] * alike])),
-            lambda i, *carried: self._nest(axes[1:], arrays.replaced(index, axes[0], i), carried, body),
-            totals,
-        )
-
-    def _identities(self, width: int) -> list[Expr]:
-        values = [output.value for output in self.reductions]
-        return [loops.splat(const(semantics.identity(x.attr[0], x.dtype), x.dtype), width) for x in values]
-
-    def _step(self, elements: Elements, index: Shape, totals: Totals, masked: bool) -> Totals:
-        """Computes every output at one position, and adds to the totals."""
-        results, pending = [], iter(zip(totals, self._identities(0)))
-        for output in self.outputs:
-            if output.value.op != "reduce":
-                value = elements.known[output.target, index] = elements.value(output.value, index)
-                elements.store(output.target, index, value, output.whole)
-                continue
-            (total, identity), kind, x = next(pending), output.value.attr[0], output.swept
-            valid = elements.valid if masked else None
-            if kind == "add" and x.op == "mul" and x.dtype.is_float and total.shape:
-                a, b = (elements.value(arg, index if arg.shape else ()) for arg in x.args)
-                new = loops.multiply_add(total, a, b, x.dtype)
-                results.append(scalar.select(valid, new, total) if valid else new)
-            else:
-                value = elements.value(x, index)
-                results.append(scalar.apply(kind, total, scalar.select(valid, value, identity) if valid else value))
-        return results
-
-    def _along(self, index: Shape, totals: Totals, body: Callable[[Elements, Shape, Totals], Totals | None]) -> Totals:
-        """Runs along the vector axis: several registers at a time, and then single ones with a mask."""
-        context, axis, lanes = self.context, self.axis, self.context.machine.lanes
-        if axis is None:
-            return body(Elements(context), index, totals) or ()
-        size, wide = self.shape[axis], lanes * self._unroll()
-        done = size // wide * wide
-
-        def unrolled(i: Expr, *carried: Expr) -> Totals | None:
-            return body(Elements(context, wide), arrays.replaced(index, axis, i * wide + LANE), carried)
-
-        def single(i: Expr, *carried: Expr) -> Totals | None:
-            start = done + i * lanes
-            count = None if (size % lanes).value == 0 else scalar.minimum(size - start, lanes)
-            return body(Elements(context, lanes, count), arrays.replaced(index, axis, start + LANE), carried)
-
-        if size.hi >= wide:
-            parts = context.loop(size // wide, unrolled, self._identities(wide) if totals else ())
-            kinds = [output.value.attr[0] for output in self.reductions]
-            folded = [loops.fold(kind, part, lanes) for kind, part in zip(kinds, parts)]
-            fresh = list(totals) == self._identities(lanes)
-            totals = folded if fresh else list(map(scalar.apply, kinds, totals, folded))
-        return context.loop(scalar.cdiv(size % wide, lanes), single, totals)
-
-    def _unroll(self) -> int:
-        """Fewer registers at a time where each element is wide, or long in the making."""
-        if self.strided:
-            return 1
-        parts = [part for part in nodes([output.value for output in self.outputs]) if part.shape]
-        work = sum(12 if part.op in semantics.MATH else 1 for part in parts if scalar.is_elementwise(part))
-        return max(
-            self.context.machine.unroll
-            >> (any(part.dtype.bits == 64 and part.op != "fill" for part in parts) + (work > 40)),
-            1,
-        )
-
-    def _within_lanes(self, outer: Shape) -> None:
-        """Each lane has its own results."""
-
-        def body(elements: Elements, index: Shape, _: Totals) -> None:
-            def step(position: Shape, totals: Totals) -> Totals:
-                own = Elements(self.context, elements.width, elements.count)
-                return self._step(own, position, totals, masked=False)
-
-            totals = self._nest(self.reduced, index, self._identities(elements.width), step)
-            for output, total in zip(self.reductions, totals):
-                elements.store(output.target, index, total, output.whole)
-
-        self._along(outer, (), body)
-
-    def _across_lanes(self, outer: Shape) -> None:
-        """The lanes add up to one result."""
-        totals = self._nest(
-            [axis for axis in self.reduced if axis != self.axis],
-            outer,
-            self._identities(0 if self.axis is None else self.context.machine.lanes),
-            lambda index, totals: self._along(index, totals, functools.partial(self._step, masked=True)),
-        )
-        for output, total in zip(self.reductions, totals):
-            Elements(self.context).store(output.target, outer, loops.fold(output.value.attr[0], total, 0))

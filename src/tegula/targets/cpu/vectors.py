@@ -71,6 +71,12 @@ class Vectors(Statements):
         packed, lanes = expr.attr, self.machine.lanes
         if packed is expr.dtype:
             return super()._multiply_add(expr)
+        if packed is bf16 and packed not in self.machine.products:
+            total, *words = expr.args
+            for half in (lambda word: word << 16), (lambda word: word & -0x10000):
+                a, b = (scalar.bitcast(half(word), f32) for word in words)
+                total = loops.multiply_add(total, a, b, f32)
+            return total
         kind = f"<{lanes * 4 // packed.size} x {'bfloat' if packed is bf16 else element_type(packed)}>"
 
         def write(total: Value, *words: Value) -> Value:
