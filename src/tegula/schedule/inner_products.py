@@ -38,7 +38,7 @@ class Tile(NamedTuple):
 
 
 def inner_words(context: Context, a: Expr, accumulator: DType) -> Words:
-    """Pairs of bf16 pay even without their instruction, if there are registers to part them in with a shift and a mask."""
+    """Pairs of bf16 pay even without their instruction, given registers to part them in with a shift and a mask."""
     machine = context.machine
     if (
         a.dtype is bf16

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
 from tegula.ir import arrays, loops, scalar
 from tegula.ir.accesses import Role, contains, everywhere, reached
@@ -13,6 +14,7 @@ from tegula.ir.stmt import Function, Let, Print, Region, Stmt, Store, Task, need
 from tegula.schedule import costs, layout
 from tegula.schedule.context import SLACK, Block, Context
 from tegula.schedule.elements import Elements
+from tegula.schedule.lookahead import lookahead
 from tegula.schedule.machine import Machine
 from tegula.schedule.nests import Output
 from tegula.schedule.planning import Plan
@@ -41,6 +43,7 @@ class _Lowering(Context):
         statements = list(walk(function.body.body))
         parts = nodes([expr for stmt in statements for expr in stmt.uses])
         self.dense = {member for part in parts if part.op == "flat" for member in arrays.members(part)}
+        self.ahead: dict[Stmt, list[Expr]] = {}
         self.products: dict[Expr, Expr] = {}  # a product that each buffer is padded for, to be written straight to it
         for stmt in statements:
             if isinstance(stmt, Let) and stmt.value and stmt.value.op == "dot":
@@ -72,11 +75,13 @@ class _Lowering(Context):
             lets = [let for let in group if isinstance(let, Let)]
             for let in lets:
                 self._allocate(let.var)
-            self._compute([Output(let.var, let.value, whole=True) for let in lets if let.value])
+            self._compute(
+                [Output(let.var, let.value, whole=True) for let in lets if let.value], self.ahead.get(stmt, ())
+            )
         elif isinstance(stmt, Let) and stmt.value:
             self.emit(Let(stmt.var, Elements(self).value(stmt.value, ())))
         elif isinstance(stmt, Store):
-            self._compute([Output(stmt.target, stmt.value, stmt.whole)])
+            self._compute([Output(stmt.target, stmt.value, stmt.whole)], self.ahead.get(stmt, ()))
         elif isinstance(stmt, Print):
             self._print(stmt)
         elif isinstance(stmt, Task):
@@ -96,12 +101,12 @@ class _Lowering(Context):
         else:
             self.place(buffer, self.row_multiples(buffer.shape))
 
-    def _compute(self, outputs: list[Output]) -> None:
+    def _compute(self, outputs: list[Output], ahead: Sequence[Expr]) -> None:
         if not outputs:
             return
         target, value, whole = outputs[0]
         if value.op != "dot":
-            sweep(self, outputs)
+            sweep(self, outputs, ahead)
         elif whole and self.products.get(arrays.unview(target)[0]) is value:
             product(self, target, value)
         else:
@@ -121,6 +126,7 @@ class _Lowering(Context):
         steady = (needed([task]) | set(task.indices)) - written([task])
         host, self.plan = self.plan, Plan()
         self.block = block = Block(Var("arena"), Region(), _grid_order(task, steady), steady)
+        self.ahead = lookahead(task, block.grid[-1][0]) if block.grid else {}
         number = index_var("block", count := scalar.product(task.counts))
         with self.region() as body:
             rest: Expr = number

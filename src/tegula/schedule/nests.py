@@ -10,8 +10,8 @@ from tegula.ir import arrays, loops, polynomial, scalar, semantics
 from tegula.ir.accesses import Role, everywhere, is_source, reached
 from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
 from tegula.schedule.context import Context, outer_count
-from tegula.schedule.elements import LANE, Elements
-from tegula.schedule.layout import step_kind
+from tegula.schedule.elements import LANE, Elements, prefetch
+from tegula.schedule.layout import LINE, is_contiguous, step_kind
 
 Totals = Sequence[Expr]
 
@@ -29,13 +29,17 @@ class Output(NamedTuple):
 
 
 class Nest:
-    """`axis` is the one whose elements become lanes, and `strided` counts the accesses that it does not suit."""
+    """`axis` is the one whose elements become lanes, and `strided` counts the accesses that it does not suit.
 
-    def __init__(self, context: Context, outputs: Sequence[Output]) -> None:
+    The views `ahead` have the same shape, and are prefetched on the way.
+    """
+
+    def __init__(self, context: Context, outputs: Sequence[Output], ahead: Sequence[Expr] = ()) -> None:
         self.context, self.outputs, self.shape = context, outputs, outputs[0].swept.shape
         self.reductions = [output for output in outputs if output.value.op == "reduce"]
         self.reduced: tuple[int, ...] = self.reductions[0].value.attr[1] if self.reductions else ()
         self.strided, self.axis = self._vector_axis()
+        self.ahead = [view for view in ahead if is_contiguous(view, self.axis or 0, context.assumptions)]
 
     def _vector_axis(self) -> tuple[int, int | None]:
         """The last axis with the fewest strided accesses, after their number."""
@@ -103,9 +107,16 @@ class Nest:
         if axis is None:
             return body(Elements(context), index, totals) or ()
         size, wide = self.shape[axis], lanes * self._unroll()
+        has_rows = any(other.hi > 1 for k, other in enumerate(self.shape) if k != axis)
+        if has_rows and context.assumptions.at_most(size, lanes):  # then the loops would cost more than their work
+            step = Elements(context, lanes, size), arrays.replaced(index, axis, LANE)
+            return context.branch(size > 0, lambda: body(*step, totals), lambda: totals)
         done = size // wide * wide
 
         def unrolled(i: Expr, *carried: Expr) -> Totals | None:
+            for view in self.ahead:
+                for lane in range(0, wide, LINE // view.dtype.size):
+                    prefetch(context, view, arrays.replaced(index, axis, i * wide + lane))
             return body(Elements(context, wide), arrays.replaced(index, axis, i * wide + LANE), carried)
 
         def single(i: Expr, *carried: Expr) -> Totals | None:

@@ -14,11 +14,11 @@ from tegula.schedule.nests import Nest, Output
 from tegula.schedule.transposes import copy_turned, upright
 
 
-def sweep(context: Context, outputs: Sequence[Output]) -> None:
+def sweep(context: Context, outputs: Sequence[Output], ahead: Sequence[Expr] = ()) -> None:
     """Computes outputs that sweep one shape, and reduce the same axes if any. Later ones may read earlier ones."""
     joined = next((part for part in nodes([outputs[0].value]) if part.op == "concat"), None)
     if joined is None:
-        _in_order(context, outputs)
+        _in_order(context, outputs, ahead)
         return
     ((target, value, _),) = outputs
     for part, start in zip(joined.args, starts(joined)):
@@ -33,9 +33,9 @@ def sweep(context: Context, outputs: Sequence[Output]) -> None:
         sweep(context, [Output(arrays.box(target, offsets, shape), _viewed_at_leaves(piece, {}))])
 
 
-def _in_order(context: Context, outputs: Sequence[Output]) -> None:
+def _in_order(context: Context, outputs: Sequence[Output], ahead: Sequence[Expr]) -> None:
     """Where no axis suits all memory, what is transposed passes through scratch memory."""
-    plain = Nest(context, outputs)
+    plain = Nest(context, outputs, ahead)
     if not plain.strided or not context.machine.shuffles:
         plain.run()
         return

@@ -73,9 +73,8 @@ class Vectors(Statements):
             return super()._multiply_add(expr)
         if packed is bf16 and packed not in self.machine.products:
             total, *words = expr.args
-            for half in (lambda word: word << 16), (lambda word: word & -0x10000):
-                a, b = (scalar.bitcast(half(word), f32) for word in words)
-                total = loops.multiply_add(total, a, b, f32)
+            for halves in [word << 16 for word in words], [word & -0x10000 for word in words]:
+                total = loops.multiply_add(total, scalar.bitcast(halves[0], f32), scalar.bitcast(halves[1], f32), f32)
             return total
         kind = f"<{lanes * 4 // packed.size} x {'bfloat' if packed is bf16 else element_type(packed)}>"
 
