@@ -59,7 +59,9 @@ def inner_tile(words: Words, rows: Expr, b: Expr) -> Tile:
     if b.dtype is not words.product.packed:  # widening is cheapest a whole register at a time
         return Tile(machine.registers // 8, 1, words.lanes, STREAMS // 2)
     stacked = max(min(2 if at_most(rows, 4) else 8, words.lanes // 2), 1)
-    return Tile(2, stacked, words.lanes // stacked, columns)
+    third = stacked * 2 == words.lanes and machine.registers >= 32 and not words.product.biased
+    registers = 3 if third and not at_most(rows, 2 * stacked) and at_most(rows, 3 * stacked) else 2
+    return Tile(registers, stacked, words.lanes // stacked, columns)
 
 
 def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr | None) -> None:
