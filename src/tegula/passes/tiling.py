@@ -16,7 +16,7 @@ Sizes = list[Expr | None]
 RESIDENT = 4096  # elements of a block that is swept several times, and so should stay in the first cache
 STREAMED = 16384  # elements of a block that is swept once
 _PACKED_BYTES = 1 << 19  # of a product's right operand, which stays in the second cache from block to block
-_STREAMED_BYTES = 1 << 17  # of an operand that a product reads once
+_STREAMED_BYTES = 1 << 20  # of an operand that a product reads once
 _TURNED = 32  # elements of a block along an axis that is contiguous in a transposed operand
 _ROWS = 48  # of a block of a product
 
@@ -52,9 +52,9 @@ def for_product(value: Expr, assumptions: Assumptions, machine: Machine) -> Size
     def streamed(x: Expr, inner_axis: int, size: Expr, others: Expr) -> Expr:
         """How much of an operand that is read just once a block takes, along its other axis."""
         if is_contiguous(x, inner_axis, assumptions):
-            most = scalar.clamp(_STREAMED_BYTES // line_bytes, 16, 512)
+            most = scalar.clamp(_STREAMED_BYTES // line_bytes, 16, 1024)
             blocks = scalar.maximum(round_up(scalar.cdiv(size, most), machine.cores), 1)
-            return scalar.clamp(round_up(scalar.cdiv(size, blocks), 16), 16, 512)
+            return scalar.clamp(round_up(scalar.cdiv(size, blocks), 16), 16, 1024)
         widest = 1024 if assumptions.at_most(others, 1) else 4096
         return scalar.clamp(round_up(scalar.cdiv(size, machine.cores), 64), 64, widest)
 

@@ -25,12 +25,17 @@ _CHUNK = 4096  # steps that are summed on their own, which keeps a long sum prec
 
 
 class Tile(NamedTuple):
-    """`registers` of the left operand, each with `depth` words of `stacked` rows, meet `columns` of the right."""
+    """`registers` of the left operand, each with `depth` words of `stacked` rows, meet `columns` of the right.
+
+    The columns are neighbours, and the next ones are prefetched, unless they lie far `apart`. Then each runs on into
+    the next tile's, and the processor's own prefetching does best, given next to no arithmetic for each cache line.
+    """
 
     registers: int
     stacked: int
     depth: int
     columns: int
+    apart: bool = False
 
     @property
     def rows(self) -> int:
@@ -40,11 +45,8 @@ class Tile(NamedTuple):
 def inner_words(context: Context, a: Expr, accumulator: DType) -> Words:
     """Pairs of bf16 pay even without their instruction, given registers to part them in with a shift and a mask."""
     machine = context.machine
-    if (
-        a.dtype is bf16
-        and machine.shuffles
-        and (machine.registers >= 32 or context.assumptions.at_most(a.shape[-2], 1))
-    ):
+    has_room = machine.registers >= 32 or context.assumptions.at_most(a.shape[-2], 1)
+    if a.dtype is bf16 and machine.shuffles and has_room:
         return Words(context, Product(bf16, 2), accumulator)
     return Words(context, machine.product(a.dtype), accumulator)
 
@@ -53,9 +55,14 @@ def inner_tile(words: Words, rows: Expr, b: Expr) -> Tile:
     machine, at_most = words.context.machine, words.context.assumptions.at_most
     columns = STREAMS if machine.registers >= 32 else STREAMS // 2
     if not machine.shuffles:
-        return Tile(1, 1, words.lanes, 1)
+        return Tile(1, 1, words.lanes, 1, apart=True)
     if at_most(rows, 1):
-        return Tile(1, 1, words.lanes, STREAMS)
+        apart = (
+            words.lanes * words.size == LINE
+            and words.product == machine.product(b.dtype)
+            and b.dtype is words.product.packed
+        )
+        return Tile(1, 1, words.lanes, STREAMS // 2 if apart else STREAMS, apart)
     if b.dtype is not words.product.packed:  # widening is cheapest a whole register at a time
         return Tile(machine.registers // 8, 1, words.lanes, STREAMS // 2)
     stacked = max(min(2 if at_most(rows, 4) else 8, words.lanes // 2), 1)
@@ -70,10 +77,8 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
     (rows, inner), columns, biased = a.shape, b.shape[1], words.product.biased
     tile = inner_tile(words, rows, b)
     span, bands = tile.depth * words.product.group, scalar.cdiv(rows, tile.rows)
+    tiles = scalar.cdiv(columns, tile.columns)
     steps, chunks = scalar.cdiv(inner, span), inner // span // _CHUNK + 1
-
-    # With next to no arithmetic for each cache line, the processor's own prefetching does best.
-    keeps_up = tile.rows == 1 and span * b.dtype.size >= LINE and words.product == context.machine.product(a.dtype)
 
     def pack(into: Expr) -> None:
         def piece(band: Expr, r: Expr, i: Expr) -> None:
@@ -89,26 +94,35 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
         return [context.read(words.dtype, words.lanes, *place) for place in places] + [BIAS] * biased
 
     def results(n: Expr, band: Expr, chunk: Expr) -> None:
-        column, first = n * tile.columns, chunk * _CHUNK
+        first = chunk * _CHUNK
         count = scalar.minimum(inner // span - first, _CHUNK)
+        numbers = [n + c * tiles if tile.apart else n * tile.columns + c for c in range(tile.columns)]
+        even = (columns % tile.columns).value == 0
+        sides = numbers if even else [numbers[0], *(scalar.minimum(number, columns - 1) for number in numbers[1:])]
 
         def step(i: Expr, totals: Sequence[Expr], masked: bool) -> list[Expr]:
-            if not (masked or keeps_up):
-                for element in range(0, span * tile.columns, LINE // b.dtype.size):
-                    prefetch(context, lines, (column + tile.columns, i * span * tile.columns + element))
-            sides = words.rows(column, tile.columns, columns)
-            rights = [words.along(lines, side, i * tile.depth, tile.depth, masked) for side in sides]
-            pairs = itertools.product(lefts(band, i, masked), [loops.repeat(x, tile.stacked) for x in rights])
-            return [words.multiply_add(total, *pair) for total, pair in zip(totals, pairs)]
+            for element in () if masked or tile.apart else range(0, span * tile.columns, LINE // b.dtype.size):
+                prefetch(context, lines, (numbers[-1] + 1, i * span * tile.columns + element))
+            registers, made = lefts(band, i, masked), []
+            for side in sides:  # one at a time, so that few registers are live
+                right = loops.repeat(words.along(lines, side, i * tile.depth, tile.depth, masked), tile.stacked)
+                made += [(left, right) for left in registers]
+            return [words.multiply_add(total, *pair) for total, pair in zip(totals, made)]
 
         zeros = [loops.splat(const(0, out.dtype), words.lanes)] * (tile.registers + biased) * tile.columns
         whole = context.loop(count, lambda i, *totals: step(first + i, totals, False), zeros)
         is_ragged = (inner % span > 0) & (count < _CHUNK)
         totals = context.branch(is_ragged, lambda: step(inner // span, whole, True), lambda: whole)
+        by_left = [totals[n :: tile.registers + biased] for n in range(tile.registers + biased)]
         if biased:
-            totals = tuple(x - y for x, y in zip(totals[: -tile.columns], itertools.cycle(totals[-tile.columns :])))
-        for r, sums in enumerate(_rows_of_sums(totals, tile)):
-            place = context.address(out, (band * tile.rows + r, column))
+            by_left = [tuple(map(Expr.__sub__, each, by_left[-1])) for each in by_left[:-1]]
+        totals = tuple(itertools.chain(*by_left))
+        if tile.apart:
+            found = [((band, number), loops.fold("add", total, 0)) for number, total in zip(numbers, totals)]
+        else:
+            found = [((band * tile.rows + r, numbers[0]), sums) for r, sums in enumerate(_rows_of_sums(totals, tile))]
+        for index, sums in found:
+            place = context.address(out, index)
             if initial is not None and chunks is ONE:
                 context.write(*place, sums + initial)
             else:
@@ -118,13 +132,11 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
     is_ready = tile.rows == 1 and words.is_packed(a) and is_contiguous(a, 1, context.assumptions)
     shape = bands, steps, const(tile.registers * words.lanes)
     with contextlib.nullcontext() if is_ready else context.remembered(a, words.dtype, shape, pack) as packed:
-        context.nest((scalar.cdiv(columns, tile.columns), bands, chunks), results)
+        context.nest((tiles, bands, chunks), results)
 
 
 def _rows_of_sums(totals: Sequence[Expr], tile: Tile) -> list[Expr]:
     """The results of each row. Each round adds the neighbouring lanes of two registers."""
-    if tile.columns == 1:
-        return [loops.fold("add", total, 0) for total in totals]
     left, depth = list(totals), tile.depth
     while depth > 1:
         pairs = list(zip(left[::2], left[1::2])) or [(left[0], left[0])]
