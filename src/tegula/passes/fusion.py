@@ -133,13 +133,11 @@ class Fuser(Rewriter):
         return value
 
     def _fuses(self, value: Expr, here: Root, uses: list[Use]) -> bool:
-        if any(
-            use.access.role is Role.STORED or use.root.fused > _MOST_FUSED * (1 + 2 * is_free(value)) for use in uses
-        ):
+        free = is_free(value)
+        most = 3 * _MOST_FUSED if free else _MOST_FUSED  # a view that is left out costs a copy
+        if any(use.access.role is Role.STORED or use.root.fused > most for use in uses):
             return False
-        if not uses:
-            return True
-        if is_free(value):
+        if free or not uses:
             return all(self._is_unchanged(value, here, use) for use in uses)
         root = uses[0].root
         if (

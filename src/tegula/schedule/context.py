@@ -20,6 +20,7 @@ from tegula.types import limits
 from tegula.types.dtypes import DType, i64
 from tegula.types.errors import ResourceError
 
+NO_MEMORY = "there is not enough memory for {} bytes"
 _LARGEST_IN_ARENA = 1 << 20
 SLACK = 8 * layout.LINE  # past every scratch buffer, so that a vector that starts inside it can be read whole
 
@@ -79,7 +80,7 @@ class Context(Builder):
 
     def reserve(self, size: Expr, slot: int | None) -> Var:
         self.emit(loops.Reserve(base := Var("address"), size, slot))
-        self.check(scalar.ne(base, 0), ResourceError, "there is not enough memory for {} bytes", size)
+        self.check(scalar.ne(base, 0), ResourceError, NO_MEMORY, size)
         return base
 
     def place(self, buffer: Expr, multiples: dict[int, int] | None = None) -> None:
