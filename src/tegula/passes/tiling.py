@@ -9,7 +9,7 @@ from tegula.ir.accesses import everywhere, follows, reached
 from tegula.ir.assumptions import Assumptions
 from tegula.ir.expr import AXES, ONE, Expr, Shape, const
 from tegula.schedule.layout import is_contiguous, last_long_axis, memory_views, round_up, turned_axis
-from tegula.schedule.machine import Machine
+from tegula.schedule.machine import FEW_COLUMNS, Machine
 
 Sizes = list[Expr | None]
 
@@ -59,7 +59,7 @@ def for_product(value: Expr, assumptions: Assumptions, machine: Machine) -> Size
         return scalar.clamp(round_up(scalar.cdiv(size, machine.cores), 64), 64, widest)
 
     chosen: tuple[Expr | None, Expr | None]
-    if assumptions.at_most(rows, machine.skinny):
+    if not assumptions.at_most(columns, FEW_COLUMNS) and assumptions.at_most(rows, machine.skinny):
         chosen = None, streamed(b, len(b.shape) - 2, columns, rows)
     elif assumptions.at_most(columns, machine.lanes):
         chosen = round_up(streamed(a, len(a.shape) - 1, rows, ONE), _ROWS), None

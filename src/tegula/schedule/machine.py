@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from tegula.types.dtypes import DType
 
+FEW_COLUMNS = 4  # up to which a product is computed transposed, as one with few rows
+
 
 class Product(NamedTuple):
     """A multiply-accumulate instruction: each accumulator lane adds up `group` products of `packed` elements.

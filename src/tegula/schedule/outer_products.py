@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from tegula.ir import loops, scalar
-from tegula.ir.expr import ONE, ZERO, Expr, Shape, const
+from tegula.ir.expr import ONE, ZERO, Expr, const
 from tegula.schedule.context import Context
 from tegula.schedule.elements import prefetch
 from tegula.schedule.layout import LINE, STREAMS, round_up
@@ -82,9 +82,10 @@ class _Kernel:
         context, words, row, dtype = self.context, self.words, strip * self.height, self.out.dtype
         corners = [context.address(self.out, (row + r, panel * self.width)) for r in range(self.height)]
 
-        def step(k: Expr, *totals: Expr) -> list[Expr]:
+        def step(k: Expr, *totals: Expr, ragged: bool = False) -> list[Expr]:
             right = self._packed_row(panel, first + k) if self.packed else self._streamed_row(strip, panel, first, k)
-            return [words.multiply_add(total, left, right) for total, left in zip(totals, self._lefts(row, first, k))]
+            lefts = self._lefts(row, first, k, ragged)
+            return [words.multiply_add(total, left, right) for total, left in zip(totals, lefts)]
 
         def add(starts: Iterable[Expr]) -> None:
             for corner, start, total in zip(corners, starts, totals):
@@ -101,20 +102,26 @@ class _Kernel:
             return starts
 
         # Each chunk is summed on its own, which keeps a long sum precise.
-        totals = context.loop(steps, step, [loops.splat(const(0, dtype), self.width)] * self.height)
+        zeros = [loops.splat(const(0, dtype), self.width)] * self.height
+        inner, group = self.a.shape[1], words.product.group
+        is_even = self.strip or (inner % group).value == 0
+        whole = steps if is_even else scalar.clamp(inner // group - first, 0, steps)
+        sums = context.loop(whole, step, zeros)
+        totals = context.branch(whole < steps, lambda: step(whole, *sums, ragged=True), lambda: sums)
         differs = self.initial is not None or words.product.biased
         context.branch(scalar.eq(first, 0) & differs, lambda: add(fresh()), lambda: add(stored()))
 
-    def _lefts(self, row: Expr, first: Expr, k: Expr) -> Sequence[Expr]:
-        """One word from each row of the strip."""
+    def _lefts(self, row: Expr, first: Expr, k: Expr, ragged: bool) -> Sequence[Expr]:
+        """One word from each row of the strip. A `ragged` one reaches past the end of its row."""
         context, words = self.context, self.words
-        places: list[tuple[Expr, Shape]]
         if self.strip:
-            places = [(self.strip, (const(r), k)) for r in range(self.height)]
+            places = [context.address(self.strip, (const(r), k)) for r in range(self.height)]
         else:
-            column = (first + k) * words.product.group
-            places = [(self.a, (number, column)) for number in words.rows(row, self.height, self.a.shape[0])]
-        return [context.read(words.dtype, 0, *context.address(*place)) for place in places]
+            numbers = words.rows(row, self.height, self.a.shape[0])
+            if ragged:
+                return [loops.fold("add", words.along(self.a, number, first + k, 1), 0) for number in numbers]
+            places = [context.address(self.a, (number, (first + k) * words.product.group)) for number in numbers]
+        return [context.read(words.dtype, 0, *place) for place in places]
 
     def _packed_row(self, panel: Expr, word: Expr) -> Expr:
         assert self.packed

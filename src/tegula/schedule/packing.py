@@ -66,13 +66,8 @@ class Words:
 
     def is_ready(self, a: Expr) -> bool:
         """Whether words of a left operand can be read from where it lies."""
-        group, assumptions = self.product.group, self.context.assumptions
-        if not self.is_packed(a):
-            return False
-        if group == 1:
-            is_contiguous(a, 1, assumptions)  # any stride will do, but a constant one makes better code
-            return True
-        return is_contiguous(a, 1, assumptions) and bool(assumptions.decide(scalar.eq(a.shape[1] % group, 0)))
+        # With single elements any stride will do, but asking fixes it, which makes better code.
+        return self.is_packed(a) and (is_contiguous(a, 1, self.context.assumptions) or self.product.group == 1)
 
     def copy_rows(self, a: Expr, first_row: Expr, rows: Expr, first_word: Expr, words: Expr, into: Expr) -> None:
         """Copies words of a left operand to a padded scratch buffer."""

@@ -9,6 +9,7 @@ from tegula.ir.expr import AXES, Expr, const
 from tegula.schedule.context import Context
 from tegula.schedule.inner_products import inner_products, inner_tile, inner_words
 from tegula.schedule.layout import is_contiguous
+from tegula.schedule.machine import FEW_COLUMNS
 from tegula.schedule.nests import Output
 from tegula.schedule.outer_products import outer_products, register_tile
 from tegula.schedule.sweeps import sweep
@@ -23,17 +24,19 @@ class _Way(enum.Enum):
     TURNED = enum.auto()  # very few columns: the transposed product has few rows
 
 
-def _way(context: Context, dot: Expr) -> _Way:
-    (a, b, _), assumptions, last = dot.args, context.assumptions, len(dot.shape) - 1
-    if assumptions.at_most(dot.shape[-2], context.machine.skinny):
-        return _Way.INNER if is_contiguous(b, last - 1, assumptions) else _Way.STREAMED
-    is_vector = assumptions.at_most(dot.shape[-1], 4) and not assumptions.at_most(a.shape[-1], context.machine.lanes)
-    return _Way.TURNED if is_vector else _Way.PACKED
+def _way(context: Context, dot: Expr, may_turn: bool) -> _Way:
+    """Each answer means more variants of the function, so a question is asked only where it changes the way."""
+    (a, b, _), assumptions, machine = dot.args, context.assumptions, context.machine
+    if may_turn and assumptions.at_most(dot.shape[-1], FEW_COLUMNS):
+        return _Way.PACKED if assumptions.at_most(a.shape[-1], machine.lanes) else _Way.TURNED
+    if assumptions.at_most(dot.shape[-2], machine.skinny):
+        return _Way.INNER if is_contiguous(b, len(b.shape) - 2, assumptions) else _Way.STREAMED
+    return _Way.PACKED
 
 
-def result_multiples(context: Context, dot: Expr) -> dict[int, int]:
+def result_multiples(context: Context, dot: Expr, may_turn: bool = True) -> dict[int, int]:
     """The padding that lets a product write whole register tiles to its result."""
-    way, rows, columns = _way(context, dot), 1, 1
+    way, rows, columns = _way(context, dot, may_turn), 1, 1
     if way is _Way.INNER:
         words = inner_words(context, dot.args[0], dot.dtype)
         tile = inner_tile(words, dot.shape[-2], dot.args[1])
@@ -43,14 +46,14 @@ def result_multiples(context: Context, dot: Expr) -> dict[int, int]:
     return {len(dot.shape) - 2: rows, len(dot.shape) - 1: max(columns, context.machine.lanes)}
 
 
-def product(context: Context, target: Expr, dot: Expr) -> None:
+def product(context: Context, target: Expr, dot: Expr, may_turn: bool = True) -> None:
     """Computes a product into the leading corner of a scratch buffer that has its `result_multiples`."""
     a, b, start = dot.args
     start = start.args[0] if start.op == "fill" and start.args[0].value is not None else start
     if start.value is None and start is not target:
         sweep(context, [Output(target, start if start.shape else arrays.view(start, dot.shape, ()), whole=True)])
 
-    way, initial = _way(context, dot), start if start.value is not None else None
+    way, initial = _way(context, dot, may_turn), start if start.value is not None else None
 
     def matrices(*batch: Expr) -> None:
         out, left, right = (arrays.view(x, x.shape[-2:], [*batch, *AXES[:2]]) for x in (target, a, b))
@@ -58,8 +61,8 @@ def product(context: Context, target: Expr, dot: Expr) -> None:
             inner_products(context, out, left, right, initial)
         elif way is _Way.TURNED:
             turned = arrays.dot(arrays.transpose(right), arrays.transpose(left), const(0, out.dtype))
-            with context.scratch(out.dtype, turned.shape, result_multiples(context, turned)) as buffer:
-                product(context, buffer, turned)
+            with context.scratch(out.dtype, turned.shape, result_multiples(context, turned, False)) as buffer:
+                product(context, buffer, turned, False)
                 sweep(context, [Output(out, scalar.apply("add", arrays.transpose(buffer), initial or out))])
         else:
             outer_products(context, out, left, right, initial, packs=way is _Way.PACKED)
