@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from tegula.catalog.elementwise import Formula, elementwise
 from tegula.catalog.values import Value, operator
-from tegula.ir.expr import Expr
-from tegula.ir.scalar import apply, select
+from tegula.ir.scalar import apply
 
 
 def _unary(name: str, meaning: str, formula: Formula | None = None, kinds: str = "f") -> Callable[[Value], Value]:
@@ -23,11 +22,6 @@ def _rounding(name: str, meaning: str) -> Callable[[Value], Value]:
     return _unary(name, meaning, lambda x: apply(name, x) if x.dtype.is_float else x, "iuf")
 
 
-def _sigmoid(x: Expr) -> Expr:
-    small = apply("exp", -apply("abs", x))  # never overflows, and keeps its precision on both sides
-    return select(x < 0, small, 1.0) / (small + 1.0)
-
-
 exp = _unary("exp", "e to the power `x`.")
 exp2 = _unary("exp2", "2 to the power `x`.")
 expm1 = _unary("expm1", "`exp(x) - 1`, precise near 0.")
@@ -41,7 +35,7 @@ erf = _unary("erf", "The error function.")
 sqrt = _unary("sqrt", "The square root.")
 rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.", lambda x: 1.0 / apply("sqrt", x))
 recip = _unary("recip", "`1 / x`.", lambda x: 1.0 / x)
-sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid)
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.", lambda x: 1.0 / (apply("exp", -x) + 1.0))
 floor = _rounding("floor", "Rounds down, and keeps the dtype.")
 ceil = _rounding("ceil", "Rounds up, and keeps the dtype.")
 round = _rounding("round", "Rounds to the nearest whole number, ties to even, and keeps the dtype.")
