@@ -8,12 +8,13 @@ inner product. The lanes that belong to one result are summed at the end.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tegula.ir import arrays, loops, scalar
-from tegula.ir.expr import ONE, Expr, const
+from tegula.ir.expr import ONE, TRUE, Expr, Shape, const
 from tegula.schedule.context import Context
 from tegula.schedule.elements import prefetch
 from tegula.schedule.layout import LINE, STREAMS, is_contiguous
@@ -21,6 +22,7 @@ from tegula.schedule.machine import Product
 from tegula.schedule.packing import BIAS, Words
 from tegula.types.dtypes import DType, bf16
 
+_RUNS = 3  # columns far apart that a core streams fastest side by side
 _CHUNK = 4096  # steps that are summed on their own, which keeps a long sum precise
 
 
@@ -62,7 +64,7 @@ def inner_tile(words: Words, rows: Expr, b: Expr) -> Tile:
             and words.product == machine.product(b.dtype)
             and b.dtype is words.product.packed
         )
-        return Tile(1, 1, words.lanes, STREAMS // 2 if apart else STREAMS, apart)
+        return Tile(1, 1, words.lanes, _RUNS if apart else STREAMS, apart)
     if b.dtype is not words.product.packed:  # widening is cheapest a whole register at a time
         return Tile(machine.registers // 8, 1, words.lanes, STREAMS // 2)
     stacked = max(min(2 if at_most(rows, 4) else 8, words.lanes // 2), 1)
@@ -122,12 +124,16 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
         else:
             found = [((band * tile.rows + r, numbers[0]), sums) for r, sums in enumerate(_rows_of_sums(totals, tile))]
         for index, sums in found:
-            place = context.address(out, index)
-            if initial is not None and chunks is ONE:
-                context.write(*place, sums + initial)
-            else:
-                stored = context.read(out.dtype, loops.lanes(sums), *place)
-                context.write(*place, sums + (scalar.select(chunk > 0, stored, initial) if initial else stored))
+            exists = index[1] < columns if tile.apart and not even else TRUE  # runs can end past the padding
+            context.branch(exists, functools.partial(add, index, sums, chunk))
+
+    def add(index: Shape, sums: Expr, chunk: Expr) -> None:
+        place = context.address(out, index)
+        if initial is not None and chunks is ONE:
+            context.write(*place, sums + initial)
+        else:
+            stored = context.read(out.dtype, loops.lanes(sums), *place)
+            context.write(*place, sums + (scalar.select(chunk > 0, stored, initial) if initial else stored))
 
     is_ready = tile.rows == 1 and words.is_packed(a) and is_contiguous(a, 1, context.assumptions)
     shape = bands, steps, const(tile.registers * words.lanes)
