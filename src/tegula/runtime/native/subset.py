@@ -106,11 +106,6 @@ def c_int(word: int) -> Any:
     """The lower 32 bits, with their sign."""
 
 
-@_at("$n = load i32, ptr $p", "$r = sext i32 $n to i64")
-def load32(address: int) -> Any:
-    """A C `int` in memory."""
-
-
 @_at("$r = load atomic i64, ptr $p acquire, align 8")
 def load_acquire(address: int) -> Any:
     """Reads a word, and sees all that was written before it was released."""
