@@ -1,5 +1,8 @@
 """The library on each target."""
 
+import functools
+
+import heapless
 import pytest
 import torch
 
@@ -11,7 +14,9 @@ class OnTarget:
         self.target = target
 
     def __getattr__(self, name):
-        return getattr(tegula.ops, name).on(self.target)
+        """On the CPU, each call also shows that a workspace is all the memory that it needs."""
+        operator = getattr(tegula.ops, name).on(self.target)
+        return functools.partial(heapless.call, operator) if self.target == "cpu" else operator
 
 
 @pytest.fixture

@@ -185,12 +185,11 @@ def test_a_config_chooses_the_implementation():
     assert not torch.equal(outs[0], outs[1]) and torch.equal(outs[1], outs[2])  # the sums round differently
 
 
-def test_calls_with_a_workspace_allocate_nothing():
+def test_a_handle_keeps_to_the_size_that_is_set():
     x, weight, handle = randn(300, 300), randn(300, 300), Handle()
     expected = x.double() @ weight.double().T
     size = library.linear.workspace_size(x, weight, None, x)
-    assert size >= x.nbytes > library.linear.workspace_size(x, weight, None, x.clone())
-    library.linear(copy := x.clone(), weight, None, copy)  # the threads get their tiles
+    assert size >= x.nbytes + library.linear.workspace_size(x, weight, None, x.clone())
     handle.set_workspace(torch.zeros(size, dtype=torch.uint8))
     with pytest.raises(tg.ArgumentError, match="cannot have"):
         handle.set_workspace_size_in_bytes(size + 1)
@@ -304,10 +303,10 @@ def test_a_bad_argument_raises_before_any_write(ops):
             ops.relu(out, out, **options)
 
 
-def test_an_error_points_at_the_call(ops):
+def test_an_error_points_at_the_call(target):
     with pytest.raises(tg.ShapeError) as caught:
-        ops.rms_norm(randn(2, 4), randn(3), blank(2, 4))
-    assert caught.value.location.file == __file__ and "ops.rms_norm(" in str(caught.value)
+        library.rms_norm.on(target)(randn(2, 4), randn(3), blank(2, 4))
+    assert caught.value.location.file == __file__ and "library.rms_norm" in str(caught.value)
 
 
 def test_nothing_is_written_on_the_device_either(gpu):

@@ -1,5 +1,6 @@
 """`handle=` on every target: a workspace is really used, and one that will not do is refused before any write."""
 
+import heapless
 import numpy as np
 import pytest
 import torch
@@ -68,6 +69,49 @@ def test_a_workspace_of_any_alignment_is_enough_and_the_heap_is_not_touched():
         function(x, out, 10**6, handle=tg.Handle(workspace=memory[offset : offset + size]))
         assert runtime().heap.allocated - before < 10**7
         assert not memory[:offset].any() and not memory[offset + size :].any() and (out == 3 * x[::-1]).all()
+
+
+def test_each_thread_has_its_tiles_in_the_workspace():
+    @tg.jit
+    def attend(q, k, out: tg.Mut[tg.Tensor]):
+        weights = tg.exp((scores := q @ k.T) - tg.row_max(scores))
+        out[...] = weights / tg.row_sum(weights) @ k
+
+    q, k = (np.random.default_rng(0).random((rows, 50), np.float32) for rows in (700, 333))
+    weights = np.exp((scores := q.astype(np.float64) @ k.T) - scores.max(1, keepdims=True))
+    for _ in range(5):  # the other threads wake
+        heapless.call(attend, q, k, out := np.zeros_like(q))
+        np.testing.assert_allclose(out, weights / weights.sum(1, keepdims=True) @ k, rtol=1e-4)
+
+
+def test_a_kernel_that_needs_no_memory_asks_for_none():
+    @tg.jit
+    def double(x, out: tg.Mut[tg.Tensor]):
+        out[...] = x * 2
+
+    assert double.workspace_size(X, X.copy()) == 0
+
+
+@pytest.mark.parametrize("source", [np.s_[:-1], np.s_[2:], np.s_[:1:-1], np.s_[2:, ::-1]], ids=str)
+def test_the_copy_of_an_overlapping_argument_lies_in_the_workspace(source):
+    @tg.jit
+    def moved(x, out: tg.Mut[tg.Tensor]):
+        out[...] = x[: len(out)] + 1
+
+    heapless.call(moved, (memory := X.copy())[source], memory[1:-1])
+    np.testing.assert_array_equal(memory[1:-1], X[source][: len(X) - 2] + 1)
+    handle = tg.Handle(workspace=np.zeros(moved.workspace_size(memory[source], memory[1:-1]), np.uint8))
+    moved((memory := X.copy())[source], memory[1:-1], handle=handle)
+    assert X[5].tobytes() in handle.workspace.tobytes()
+
+
+def test_copies_on_a_gpu_lie_in_the_workspace(gpu):
+    function, on_device = tg.jit(mirrored).on("cuda"), tg.to_device(X)
+    for x, out in (on_device, on_device), (X, X.copy()):
+        workspace = tg.to_device(np.zeros(function.workspace_size(x, out), np.uint8))
+        function(x, out, handle=tg.Handle(workspace=workspace))
+        np.testing.assert_array_equal(out, 3 * X[::-1])
+        assert X.tobytes() in np.asarray(workspace).tobytes()
 
 
 def test_a_size_that_only_the_data_tells_comes_from_the_pool(jit, place):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tegula.distributed.native import JOB, clock
-from tegula.runtime.native.memory import tegula_reserve
 from tegula.runtime.native.polling import tegula_poll
 from tegula.runtime.native.pool import OPAQUE, STACK, Worker
 from tegula.runtime.native.subset import (
@@ -22,6 +21,7 @@ from tegula.runtime.native.subset import (
     store_release,
     swap_if,
 )
+from tegula.runtime.native.workspace import tegula_reserve
 from tegula.targets.cpu.abi import OK
 
 NEVER = (1 << 63) - 1
@@ -156,6 +156,7 @@ def find_helper(worker: Worker, crew: Crew) -> None:
     if helper:
         helper.call = worker.call
         helper.crew = crew
+        helper.member = -1
         c.pthread_attr_init(attributes)
         c.pthread_attr_setstacksize(attributes, STACK)
         failed = c_int(c.pthread_create(thread, attributes, help_out, helper))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -69,20 +70,27 @@ def endangered(arrays: Arrays, locate: Callable[[str], Location]) -> set[TensorP
     return found
 
 
-def like(array: NDArray) -> NDArray:
-    """An unwritten array with the same strides and alignment, so that the same compiled code serves it."""
+def like(array: NDArray, place: int = 0) -> NDArray:
+    """An unwritten array with the same strides and alignment, so that the same compiled code serves it.
+
+    Its range starts at the address `place`, or else in new memory.
+    """
     low, high = span(array)
     try:
-        memory = np.empty(high - low + ALIGNMENT, np.uint8)
+        memory = _bytes_at(place, high - low) if place else np.empty(high - low + ALIGNMENT, np.uint8)
     except MemoryError:
         raise ResourceError(f"there is not enough memory to copy an argument of {high - low} bytes") from None
     offset = array.ctypes.data - low + (low - memory.ctypes.data) % ALIGNMENT if array.size else 0
     return np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
 
 
-def set_aside(array: NDArray) -> NDArray:
+def _bytes_at(address: int, size: int) -> NDArray:
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
+
+
+def set_aside(array: NDArray, place: int = 0) -> NDArray:
     """A copy that is `like` an array. The gaps are never touched."""
-    copy = like(array)
+    copy = like(array, place)
     distinct = (*(slice(None if stride else 1) for stride in array.strides), ...)
     copy[distinct] = array[distinct]
     return copy

@@ -53,7 +53,7 @@ def back_end(target: str, arch: str | None) -> BackEnd:
 class Module:
     """An entry of the cache: a line of JSON, and then the host's object code.
 
-    The line has the guards that lowering added, the sites, the number of scratch slots, and any code for a GPU.
+    The line has the guards that lowering added, the sites, the numbers of scratch slots, and any code for a GPU.
     """
 
     def __init__(self, content: bytes) -> None:

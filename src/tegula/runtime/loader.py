@@ -58,6 +58,7 @@ def _modules() -> list[ModuleType]:
         memory,
         notes,
         objects,
+        overlap,
         polling,
         pool,
         results,
@@ -65,7 +66,7 @@ def _modules() -> list[ModuleType]:
         workspace,
     )
 
-    return [memory, tables, objects, polling, notes, pool, matching, results, workspace, gradients, binder]
+    return [memory, tables, objects, polling, notes, pool, matching, overlap, results, workspace, gradients, binder]
 
 
 def native_code(name: str, modules: Callable[[], list[ModuleType]]) -> bytes:

@@ -27,6 +27,7 @@ from tegula.runtime import borrows, gradients, sites, tensors
 from tegula.runtime.calls import Filled, container, device_name, locate, parts, view_in, views_in
 from tegula.runtime.loader import runtime
 from tegula.runtime.native import tables
+from tegula.runtime.native.overlap import room_for_copy
 from tegula.runtime.native.subset import WORD, Words
 from tegula.runtime.native.tables import Borrow, Context, Node, Resources, Signature, Variant
 from tegula.runtime.native.writer import Writer
@@ -141,8 +142,9 @@ class VariantWriter(_Writer):
             objects_at=objects_at,
             object_count=len(yields),
             slots_at=slots_at,
-            slot_count=module.slots,
-            frame_size=slots_at + (module.slots + 1) * WORD,
+            slot_count=sum(module.slots),
+            host_slots=module.slots[0],
+            frame_size=slots_at + (sum(module.slots) + 1) * WORD,
             passed=self._passed,
             borrowed=len(borrowed),
             mutables=self.words(mutables),
@@ -239,11 +241,12 @@ class VariantWriter(_Writer):
 
 
 def _separate(program: Program, patterns: list[TensorPattern], address: int) -> list[tensors.NDArray]:
-    record = Words[int](address)
+    context = Context(address)
+    record = Words[int](context.frame)
     arrays = views_in(record, patterns)
     copies = []
     for tensor in borrows.endangered(arrays, functools.partial(locate, program)):
-        copies.append(borrows.set_aside(arrays[tensor]))
+        copies.append(borrows.set_aside(arrays[tensor], room_for_copy(context, *borrows.span(arrays[tensor]))))
         record[tensor.slot] = copies[-1].ctypes.data
     return copies
 

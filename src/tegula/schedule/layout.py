@@ -15,6 +15,7 @@ from tegula.schedule.machine import Machine
 from tegula.types.dtypes import DType, f64, i64
 
 LINE = 64  # bytes of a cache line
+TOO_MUCH = 1 << 60  # bytes
 STREAMS = 8  # runs of memory that a core reads fastest side by side
 FEW = 4  # elements in a short step, or in a row that is too short to be worth a whole register
 _SHORT_ROW = 1024  # bytes, which are too few for the processor to start prefetching
@@ -75,12 +76,12 @@ def room(shape: Shape, multiples: dict[int, int]) -> Shape:
 def byte_size(dtype: DType, shape: Shape) -> Expr:
     """The bytes of a dense array, or more than any machine has if that number overflows."""
     size = scalar.product(shape) * dtype.size
-    if polynomial.is_exact(size) and 0 <= size.lo <= size.hi < 1 << 60:
+    if polynomial.is_exact(size) and 0 <= size.lo <= size.hi < TOO_MUCH:
         return size
     estimate = const(dtype.size, f64)
     for extent in shape:
         estimate *= scalar.cast(extent, f64)
-    return scalar.select(estimate < 2.0**60, size, 1 << 60)
+    return scalar.select(estimate < float(TOO_MUCH), size, TOO_MUCH)
 
 
 def step_kind(step: Expr, dtype: DType, assumptions: Assumptions) -> str:

@@ -205,6 +205,6 @@ class _Lowering(Context):
                 rest //= scalar.maximum(size, 1)
             prefetch_narrow_tiles(self, task, block.grid)
             body.body += self.body(task.body).body
-        arena_size, cost = self.plan.arena_size + SLACK, costs.nanoseconds(task)
+        arena_size, cost = self.plan.arena_size and self.plan.arena_size + SLACK, costs.nanoseconds(task)
         self.plan, self.block, self.streams, self.location = host, None, Streams(), task.location
         self.emit(loops.Kernel(count, cost, arena_size, block.arena, number, block.setup, body))

@@ -20,6 +20,7 @@ from tegula.runtime.gpu.frameworks import framework_of
 from tegula.runtime.gpu.queues import Queue
 from tegula.runtime.native import gpu_tables
 from tegula.runtime.native.gpu_calls import NOWHERE, SCRATCH_KEPT
+from tegula.runtime.native.overlap import room_for_copy
 from tegula.runtime.native.subset import Words
 from tegula.runtime.native.tables import Borrow, Context, Resources, Variant
 from tegula.runtime.tensors import NDArray
@@ -153,11 +154,14 @@ class Visit:
     def _copy(self, how: str, view: NDArray) -> int:
         """The address of a copy on the device, with the same strides and alignment."""
         low, high = borrows.span(view)
-        if not (start := self._obtain(high - low + low % ALIGNMENT)):
-            raise ResourceError(f"GPU {self._gpu.ordinal} does not have {high - low} bytes free to copy an argument")
-        self._temporary.append(start)
-        self._gpu.call(how, start + low % ALIGNMENT, low, high - low, self.stream)
-        return start + low % ALIGNMENT + int(view.ctypes.data) - low
+        if not (start := room_for_copy(self._context, low, high)):
+            if not (block := self._obtain(high - low + low % ALIGNMENT)):
+                message = f"GPU {self._gpu.ordinal} does not have {high - low} bytes free to copy an argument"
+                raise ResourceError(message)
+            self._temporary.append(block)
+            start = block + low % ALIGNMENT
+        self._gpu.call(how, start, low, high - low, self.stream)
+        return start + int(view.ctypes.data) - low
 
     def allocate(self, position: int, sizes: int) -> int:
         dtype, rank = self.launcher.yields[position]

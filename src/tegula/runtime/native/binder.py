@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from tegula.runtime.native.gradients import end_watching, start_watching
-from tegula.runtime.native.matching import borrow_at, mark_written, match_call, ranges_meet
+from tegula.runtime.native.matching import mark_written, match_call
 from tegula.runtime.native.memory import Owner, release_results, reset_heap, tidy
 from tegula.runtime.native.notes import LOG, reset_log
 from tegula.runtime.native.objects import Object, ask, call_with_integers, fail, items_of, new_reference, table_of
+from tegula.runtime.native.overlap import ranges_meet
 from tegula.runtime.native.pool import Worker, aligned_zeros, reset_pool
 from tegula.runtime.native.results import result_of
 from tegula.runtime.native.subset import WORD, Words, c, c_int, call, stack
-from tegula.runtime.native.tables import HOST, Context, Resources, Signature, Variant
+from tegula.runtime.native.tables import HOST, Context, Resources, Signature, Variant, borrow_at
 from tegula.runtime.native.workspace import accept_workspace, plan_workspace
 from tegula.targets.cpu.abi import MISS, OK
 
@@ -55,7 +56,7 @@ def execute_on_cpu(context: Context, variant: Variant) -> int:
     """Returns the entry's status, or `MISS` if the call failed before it."""
     copies = 0
     if context.suspect or ranges_meet(context, variant):
-        copies = call_with_integers(variant.separate, 1, context.frame, 0, 0)
+        copies = call_with_integers(variant.separate, 1, context, 0, 0)
         if not copies:
             fail(context)
             return MISS
@@ -68,9 +69,10 @@ def execute_on_cpu(context: Context, variant: Variant) -> int:
 
 def run(context: Context, variant: Variant) -> int:
     """Runs a variant whose arguments fit. Returns its result, or 0 if it failed or one of its guards did."""
-    if call(variant.plan, context.frame, context.frame + variant.slots_at) == MISS:
+    if call(variant.plan, context.frame, context.frame + variant.slots_at if context.resources else 0) == MISS:
         return 0
     context.workspace = 0
+    context.room = 0
     context.due = 0
     if context.resources:
         size = plan_workspace(context)

@@ -8,9 +8,10 @@ from __future__ import annotations
 from tegula.runtime.native.binder import tegula_report
 from tegula.runtime.native.gpu_tables import GPUS, Launch, Launcher, Queue, Slot
 from tegula.runtime.native.launching import OUT_OF_MEMORY, Geometry, encode, enter, launch_each, launch_graph, leave
-from tegula.runtime.native.matching import is_on_default_stream, ranges_meet, torch_impl
+from tegula.runtime.native.matching import is_on_default_stream, torch_impl
 from tegula.runtime.native.notes import tegula_note
 from tegula.runtime.native.objects import DLPACK_CUDA, DLTensor, ask, call_python, fail, items_of
+from tegula.runtime.native.overlap import ranges_meet
 from tegula.runtime.native.subset import WORD, Words, address_of, c, c_int, call, stack, store_release
 from tegula.runtime.native.tables import HOST, Context, Variant
 from tegula.runtime.native.workspace import planned

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tegula.runtime.native.matching import borrow_at, torch_impl
+from tegula.runtime.native.matching import torch_impl
 from tegula.runtime.native.objects import Object, call_python, call_with_integers, fail
 from tegula.runtime.native.subset import Words, c, c_int
-from tegula.runtime.native.tables import HOST, Context, Variant
+from tegula.runtime.native.tables import HOST, Context, Variant, borrow_at
 
 
 def is_true(answer: int) -> int:

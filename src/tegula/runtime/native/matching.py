@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tegula.runtime.native.memory import tegula_allocate
 from tegula.runtime.native.objects import (
     DLPACK_CPU,
     EQUAL,
@@ -29,12 +28,9 @@ from tegula.runtime.native.tables import (
     Context,
     Node,
     Variant,
+    borrow_at,
 )
 from tegula.types import limits
-
-
-def borrow_at(context: Context, position: int) -> Borrow:
-    return Borrow(context.frame + context.variant.borrows_at + position * Borrow.SIZE)
 
 
 def converted(context: Context, node: Node, value: int) -> int:
@@ -272,38 +268,6 @@ def match_call(context: Context, variant: Variant, values: Words[int]) -> int:
         if word != (check.value if check.other < 0 else record[check.other]):
             return 0
     return 1
-
-
-def moved_away(context: Context, other: Borrow, written: Borrow) -> int:
-    """Copies a dense read-only tensor in which a `Mut` one starts, as in `f(x, out=x)`. Returns whether it did."""
-    copy = tegula_allocate(context, other.high - other.low) if other.movable and other.low <= written.low else 0
-    if copy:
-        c.memcpy(copy, other.low, other.high - other.low)
-        other.movable[0] += copy - other.low
-        other.high = 0
-    return copy
-
-
-def take_turns(first: Borrow, second: Borrow) -> int:
-    """Whether two tensors keep to different parts of each period, as slices of a matrix's columns do."""
-    if not first.period or first.period != second.period or first.low > second.low:
-        return 0
-    start = (second.low - first.low) % first.period
-    return first.width <= start and start + second.width <= first.period
-
-
-def ranges_meet(context: Context, variant: Variant) -> int:
-    """Whether the range of a `Mut` tensor meets that of another. Two bound tensors have been compared before."""
-    borrows = context.frame + variant.borrows_at
-    for position in range(variant.mutable_count):
-        written = Borrow(borrows + variant.mutables[position] * Borrow.SIZE)
-        for index in range(variant.borrowed if variant.mutables[position] < variant.passed else variant.passed):
-            other = Borrow(borrows + index * Borrow.SIZE)
-            meets = other.low < written.high and written.low < other.high and other != written
-            meets = meets and not take_turns(other, written) and not take_turns(written, other)
-            if meets and not moved_away(context, other, written):
-                return 1
-    return 0
 
 
 def mark_written(context: Context, variant: Variant) -> None:

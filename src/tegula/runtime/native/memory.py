@@ -172,7 +172,7 @@ def tegula_allocate(call: Call, size: int) -> int:
     return block + HEADER
 
 
-def tegula_reserve(owner: Owner, slot: int, size: int) -> int:
+def reserve(owner: Owner, slot: int, size: int) -> int:
     if slot >= owner.slot_count:
         count = 2 * slot + 16
         slots = Words[Block](c.realloc(owner.slots, count * WORD))

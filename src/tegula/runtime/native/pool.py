@@ -67,7 +67,7 @@ class Mailbox(Struct, spare_words=BATCH + 2):
 
 
 class Worker(Owner, spare_words=2 * OPAQUE):
-    member: int
+    member: int  # -1 for a thread that is not the pool's or a caller
     mailboxes: int
     team: int
     position: int  # of the current task in the table

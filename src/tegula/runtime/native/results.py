@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tegula.runtime.native.matching import borrow_at
 from tegula.runtime.native.memory import HEADER, Block, release
 from tegula.runtime.native.objects import (
     DLPACK_CPU,
@@ -15,7 +14,19 @@ from tegula.runtime.native.objects import (
     new_reference,
 )
 from tegula.runtime.native.subset import WORD, Words, c, c_int, call, call_with_float, stack
-from tegula.runtime.native.tables import BOOL, CONSTANT, FLOAT, HOST, INT, TENSOR, UNSIGNED, YIELDED, Context, Node
+from tegula.runtime.native.tables import (
+    BOOL,
+    CONSTANT,
+    FLOAT,
+    HOST,
+    INT,
+    TENSOR,
+    UNSIGNED,
+    YIELDED,
+    Context,
+    Node,
+    borrow_at,
+)
 
 
 def release_capsule(capsule: int) -> None:

@@ -71,6 +71,7 @@ class Variant(Struct):
     object_count: int
     slots_at: int  # where each scratch slot ends in the workspace
     slot_count: int
+    host_slots: int  # the others are those of each thread
     frame_size: int
     passed: int  # the borrows that each call fills in; those that are bound follow them
     borrowed: int
@@ -80,7 +81,7 @@ class Variant(Struct):
     leader: int  # the borrow whose framework the results take, or -1
     yields: Node
     result: Node
-    separate: int  # Python: applies the rules for overlap to a record, and returns the copies that it made
+    separate: int  # Python: applies the rules for overlap to a context, and returns the copies that it made
     report: int  # Python: prints or raises, given a site and the address of its words
     watch: int  # Python: tells autograd of a call, given its context
     refuse: int  # Python: raises, given a context whose workspace will not do, and the bytes that it needs
@@ -122,6 +123,7 @@ class Context(Call):
     traceback: int
     resources: Resources  # or 0
     workspace: int  # its aligned start, or 0
+    room: int  # where in that the next copy of an argument goes, or 0
     stream: int
     queue: int  # on a GPU, the call's `Queue`
     visit: int  # on a GPU, what Python holds for this call, or 0
@@ -163,3 +165,7 @@ class Host(Struct):
 
 
 HOST = static(Host)
+
+
+def borrow_at(context: Context, position: int) -> Borrow:
+    return Borrow(context.frame + context.variant.borrows_at + position * Borrow.SIZE)

@@ -7,7 +7,8 @@ A module exports two functions:
 
 `record` holds the arguments as `Function.record` says; a bool is 0 or 1, and a float is the bits of an f64. The caller
 has checked the record's constants and repeated variables. The plan checks the guards, and returns `MISS` if one fails.
-It has no effect but to write to `sizes` the bytes that each slot of `tegula_scratch` will need, as far as it can tell.
+It has no effect but to write to `sizes` the bytes that each slot of `tegula_scratch`, and then of `tegula_reserve`,
+will need, as far as it can tell. `sizes` may be null.
 
 The entry may then run. It writes what the function yields to `results`: a scalar as one word, and a tensor as its
 address and then its sizes. Its memory came from `tegula_allocate`, and has no gaps. It is row-major, unless k + 1 has
@@ -21,7 +22,7 @@ The module imports the functions below. `context` belongs to one call, and a `wo
     tegula_reserve(worker, slot, bytes) -> address or 0
         Scratch memory, aligned to 64 bytes. It stays valid until the owner reserves that slot again, or its call or
         task function ends. Slots count from 0, and there may be thousands. `bytes` is at most 2**62.
-        The first comes from the caller's workspace, if there is one.
+        It comes from the caller's workspace, if there is one.
     tegula_report(context or worker, site, words)
         Prints, or records an error, as `sites[site]` says. The first error of a call is the one that is raised.
         A scalar is one word; an array is its address, its sizes and its strides in bytes.
@@ -93,5 +94,5 @@ class Lowered(NamedTuple):
     loops: str
     llvm: str
     sites: list[Site]
-    slots: int
+    slots: tuple[int, int]  # of the host, and of each worker
     device: DevicePart | None = None

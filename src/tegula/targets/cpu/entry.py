@@ -43,16 +43,17 @@ class Module:
 
     def lowered(self, entry: Entry, text: str) -> abi.Lowered:
         """The whole module. `text` shows its loop IR."""
-        sizes = slot_sizes(entry.function)
+        host, worker = slot_sizes(entry.function)
+        plan = Entry(self, entry.function).plan(host + worker)
         parts = [
-            f"define i64 @{abi.PLAN}({RECORD}, {_RESULTS}) #0 {{\n{Entry(self, entry.function).plan(sizes)}\n}}",
+            f"define i64 @{abi.PLAN}({RECORD}, {_RESULTS}) #0 {{\n{plan}\n}}",
             f"define i64 @{abi.ENTRY}({OWNER}, {RECORD}, {_RESULTS}) #0 {{\n{entry.write()}\n}}",
         ]
         parts += [
             f"define internal i64 {name}({OWNER}, {RECORD}) #0 {{\n{body}\n}}" for body, name in self.tasks.items()
         ]
         llvm = "\n\n".join([*parts, "\n".join(self.declarations), _ATTRIBUTES])
-        return abi.Lowered(text, llvm, [*self._given, *self._sites], len(sizes))
+        return abi.Lowered(text, llvm, [*self._given, *self._sites], (len(host), len(worker)))
 
 
 class HostFunction(Gathers):
@@ -139,6 +140,7 @@ class Entry(HostFunction):
         for guard in self.function.assumptions.guards:
             failed = self.instruction("xor", self.value(guard), Value("i1", "true"))
             self.leave_if(failed, lambda: f"i64 {abi.MISS}")
+        self.leave_if(self.instruction("icmp eq", _RESULTS, Value("ptr", "null"), "i1"), lambda: f"i64 {abi.OK}")
         return self._yield(sizes)
 
     def write(self) -> str:

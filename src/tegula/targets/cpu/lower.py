@@ -64,9 +64,10 @@ class _TaskFunction(HostFunction):
         kernel = self.kernel
         if subject is not None:
             self.Note(Note(START, subject))
-        self.Reserve(loops.Reserve(kernel.arena, size := const(kernel.arena_size), 0))
-        # With no location in this check, equal kernels from different lines share their function.
-        self.Check(Check(scalar.ne(kernel.arena, 0), ResourceError, NO_MEMORY, (size,)))
+        if kernel.arena_size:
+            self.Reserve(loops.Reserve(kernel.arena, size := const(kernel.arena_size), 0))
+            # With no location in this check, equal kernels from different lines share their function.
+            self.Check(Check(scalar.ne(kernel.arena, 0), ResourceError, NO_MEMORY, (size,)))
         self.region(kernel.setup)
 
         def claim() -> tuple[list[Value], Value]:
