@@ -1,7 +1,9 @@
 """Calls within compiled code treat arguments that share memory as a call from Python does."""
 
 import contextlib
+import itertools
 import random
+import types
 
 import numpy as np
 import pytest
@@ -103,6 +105,70 @@ def test_mut_views_that_have_been_reshaped():
         with pytest.raises(tg.BorrowError) if shared else contextlib.nullcontext():
             clear.on("cpu")(x, a, b)
     assert outcomes == {False, True}
+
+
+as_type = tg.reinterpret_view
+VIEWS = {
+    "halves of heads": lambda x, s: x.reshape(-1, 3, 4)[s[0] : s[1], :, s[2] : s[2] + 2],
+    "columns of sixes": lambda x, s: x.reshape(-1, 6)[s[0] :: 3, s[2] : s[2] + s[1]],
+    "every fifth": lambda x, s: x.reshape(-1)[s[0] + s[2] :][: 12 * s[1] : 5],
+    "turned": lambda x, s: x.reshape(-1, 2 * s[3])[::-2, s[2] : s[2] + 1].T[:, s[0] :],
+    "bytes": lambda x, s: as_type(x, tg.u8)[s[0] :: 2, 5 * s[2] : 5 * s[2] + 3 * s[1]],
+    "pairs": lambda x, s: as_type(x[s[0] :, 2:], tg.i64)[: s[1], s[2] :: 3],
+}
+
+
+def in_numpy(view):
+    return types.FunctionType(view.__code__, {"as_type": lambda x, dtype: x.view(dtype.numpy), "tg": tg})
+
+
+@pytest.mark.parametrize(
+    "names", list(zip(VIEWS, [*VIEWS][1:] + [*VIEWS][:1])) + [(name,) * 2 for name in VIEWS], ids=str
+)
+def test_mut_views_of_different_shapes_and_types_with_gaps(names):
+    first, second = map(VIEWS.get, names)
+
+    @tg.jit
+    def clear(x: tg.Mut[tg.Tensor], a, b):
+        clear_both(first(x, a), second(x, b))
+
+    rng, outcomes = random.Random(0), set()
+    for _ in range(150):
+        x, (a, b) = np.ones((6, 12), np.int32), [(*rng.choices(range(4), k=3), rng.choice([2, 3])) for _ in "ab"]
+        outcomes.add(shared := np.shares_memory(in_numpy(first)(x, a), in_numpy(second)(x, b)))
+        with pytest.raises(tg.BorrowError) if shared else contextlib.nullcontext():
+            clear.on("cpu")(x, a, b)
+    assert outcomes == {False, True}
+
+
+def test_reshaped_views_are_searched_in_a_block_on_each_target(jit):
+    @jit
+    def clear(x: tg.Mut[tg.Tensor], start):
+        for i in tg.spmd(len(x)):
+            clear_both(x[i].reshape(-1, 4)[:, 0], x[i].reshape(-1, 6)[:, start])
+
+    clear(x := np.ones((3, 24)), 1)
+    assert x.sum(1).tolist() == [14] * 3
+    with pytest.raises(tg.BorrowError, match="share elements"):
+        clear(x, 2)
+
+
+def test_mut_tensors_picked_from_different_lists():
+    @tg.jit
+    def clear(xs: list[tg.Mut[tg.Tensor]], i, j):
+        clear_both(xs[i][1:], [xs[2], xs[0]][j][:2])
+
+    for i, j in itertools.product(range(3), range(2)):
+        with pytest.raises(tg.BorrowError) if (i, j) in ((2, 0), (0, 1)) else contextlib.nullcontext():
+            clear.on("cpu")(list(np.ones((3, 4))), i, j)
+
+
+def test_an_async_helper_is_refused(jit):
+    async def doubled(x):
+        return x * 2
+
+    with pytest.raises(tg.CompileError, match="doubled is async"):
+        jit(lambda x: doubled(x))(np.ones(2))
 
 
 def test_owned_may_be_written_and_handed_back(jit):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tegula.catalog.values import Array, Value
+from tegula.frontend import footprints
 from tegula.frontend.arguments import Arguments
 from tegula.frontend.contracts import Contract, mapped
 from tegula.frontend.objects import Closure, Frame, Method, leaves
@@ -70,10 +72,17 @@ class Loans:
                 users.setdefault(buffer, []).append(name)
         for a, b in dict.fromkeys(pair for names in users.values() for pair in itertools.combinations(names, 2)):
             first, second = self._writable[a].expr, self._writable[b].expr
-            message = f"{self._callee} may write to both {a} and {b}, and they share elements"
-            if first is second or (certain := overlap(first, second).certain) is TRUE:
-                raise BorrowError(message, _DISJOINT)
-            self._builder.check(~certain, BorrowError, message, hint=_DISJOINT)
+            refuse = functools.partial(self._refuse, f"{self._callee} may write to both {a} and {b}")
+            possible, certain = overlap(first, second)
+            refuse(TRUE if first is second else certain)
+            if possible is not certain:
+                footprints.search(self._builder, first, second, possible, refuse)
+
+    def _refuse(self, both: str, shared: Expr) -> None:
+        message, hint = f"{both}, and they share elements", "pass tensors that are disjoint"
+        if shared is TRUE:
+            raise BorrowError(message, hint)
+        self._builder.check(~shared, BorrowError, message, hint=hint)
 
     def call(self, body: Callable[[Names], Value]) -> Value:
         """Evaluates `body` on the arguments, with no more permissions than the annotations give.
@@ -133,9 +142,6 @@ class Loans:
     def _hand_over(self, buffers: set[Buffer], gives: bool) -> None:
         if buffers:
             self._builder.emit(Handover(Var("handover"), None, buffers=frozenset(buffers), gives=gives))
-
-
-_DISJOINT = "pass tensors that are disjoint"
 
 
 def _buffers(tensors: Mapping[str, Array]) -> set[Buffer]:
