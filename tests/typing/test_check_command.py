@@ -172,6 +172,71 @@ def test_what_annotations_leave_open(marked):
     """)
 
 
+def test_errors_within_what_only_python_can_run(marked):
+    marked("""
+        import logging
+
+        async def product(a: A, b: B):
+            return a @ b
+
+        async def served(a: A, b: B, queue, **options):
+            c = await product(a, b)
+            c @ b  # ShapeError
+            await product(b, b)  # ShapeError
+            await queue.put(b @ b)  # ShapeError
+            async with queue.lock as a:
+                a @ a
+                b[0] = 0  # BorrowError
+            async for b in queue:
+                yield_to = b @ b
+            if options.get("turned"):
+                c = c.T
+                c @ c.T
+            else:
+                c @ c  # ShapeError
+            c @ c
+
+        def guarded(a: A, b: B, f):
+            try:
+                logging.info("%s", {"product": a @ a})  # ShapeError
+            except ValueError:
+                a[0] = 1  # BorrowError
+            finally:
+                f(*[b + a])  # ShapeError
+            f(a.ndim == 3 and a[0, 0, 0], [a @ a for a in f], f and a[0, 0, 0])
+            yield a + b  # ShapeError
+
+        @tg.jit
+        def blocks(a: A, out: tg.Mut[B], count):
+            for i in tg.spmd(count):
+                tg.store(tg.load(a, [0, 0], [4, 4]), [i, 0], out)
+                a[0] = 0  # BorrowError
+    """)
+
+
+def test_blocks_with_pipes(marked):
+    marked("""
+        def lanes(out):
+            for lane in tg.split_aiv():
+                tg.store(tg.tpop_from_aic(), [lane * 8, 0], out)
+                tg.tfree_to_aic()
+
+        @tg.jit
+        def pops_first(a: A, b: B, out: tg.Mut[A]):
+            with tg.at():
+                lanes(out)
+                tg.tpush_to_aiv(tg.load(a, [0, 0], [16, 16]) @ tg.load(b, [0, 0], [16, 16]), split=0)
+
+        @tg.jit
+        def pops_wrongly(a: A, b: B):
+            with tg.at():
+                tg.tpush_to_aiv(tg.load(a, [0, 0], [16, 16]) @ tg.load(b, [0, 0], [16, 16]), split=0)
+                for lane in tg.split_aiv():
+                    tg.store(tg.tpop_from_aic(1, 2, 3, 4, 5, 6, 7), [lane * 8, 0], a)  # ArgumentError
+                    tg.tfree_to_aic()
+    """)
+
+
 def test_only_what_the_definitions_need_is_run(marked, tmp_path):
     marked(f"""
         from pathlib import Path
@@ -262,9 +327,19 @@ def test_packages_and_neighbours(tmp_path):
     assert sys.path == search and "model" not in sys.modules
 
 
+def test_a_module_that_its_package_imports(tmp_path):
+    (package := tmp_path / "layers").mkdir()
+    (package / "__init__.py").write_text("from layers.dense import WIDTH")
+    (package / "common.py").write_text(HEADER)
+    (package / "dense.py").write_text("from layers.common import A\nWIDTH = 4\ndef f(a: A): a @ a\n")
+    assert check(package) == (1, [("dense.py", 3, 14, "ShapeError")])
+
+
 def test_the_examples_are_clean():
     sample = Path(__file__).parent / "samples" / "typed_kernels.py"
-    assert check(ROOT / "examples", ROOT / "src/tegula/demo.py", ROOT / "benchmarks/kernels.py", sample) == (0, [])
+    assert check(
+        ROOT / "examples", ROOT / "src/tegula/demo.py", *(ROOT / "benchmarks").glob("*kernels.py"), sample
+    ) == (0, [])
 
 
 def test_the_number_of_ranks_is_open(marked):

@@ -79,10 +79,13 @@ class Block:
             self._guesses[key] = self._earlier[key]
         return self.tiles.get(key) or self._earlier.get(key)
 
+    def may_learn_more(self, error: Error) -> bool:
+        is_unsure = bool(self._obstacles or self._guesses) and not isinstance(error, NotConstantError)
+        return is_unsure or isinstance(error, PendingError)
+
     def excuses(self, error: Error) -> bool:
         """Whether to skip a statement that failed, because a later evaluation may know more."""
-        is_unsure = bool(self._obstacles or self._guesses) and not isinstance(error, NotConstantError)
-        if is_excused := is_unsure or isinstance(error, PendingError):
+        if is_excused := self.may_learn_more(error):
             self._obstacles.append(error)
         return is_excused
 

@@ -53,7 +53,8 @@ def loaded(path: Path) -> Iterator[tuple[dict[str, Any], list[Problem]]]:
     while (root / "__init__.py").is_file() and root != root.parent:
         root, package = root.parent, [root.name, *package]
     name = ".".join(package if path.stem == "__init__" else [*package, path.stem])
-    module = ModuleType(name if name not in (*sys.modules, "__main__") else f"{name}_checked")
+    is_taken = name in (*sys.modules, "__main__") or (package and path.stem != "__init__")  # its package may import it
+    module = ModuleType(f"{name}_checked" if is_taken else name)
     module.__file__, module.__package__ = str(path), ".".join(package)
     search, known = list(sys.path), {name.partition(".")[0] for name in sys.modules}
     sys.path.insert(0, str(root))

@@ -28,6 +28,12 @@ class Report(NamedTuple):
     problems: list[Problem]
 
 
+class _AnyProgram(Program):
+    """Plain Python may be async, or take `**keywords`."""
+
+    REFUSED = 0
+
+
 class _Subject(NamedTuple):
     """A function that is not `decorated` may be plain Python, so it is no error if it does not compile."""
 
@@ -69,12 +75,12 @@ def _subjects(names: Any, file: str, owner: type | None, problems: list[Problem]
         try:
             annotations = annotations_of(function)
             if decorated or annotations:
-                program = Program(function, {}, None if decorated else annotations)
+                program = _AnyProgram(function, {}, None if decorated else annotations)
                 if has_fields(owner) and not isinstance(value, staticmethod | classmethod):
                     program.annotations.setdefault(next(iter(program.signature.parameters), ""), owner)
                 yield _Subject(program, decorated)
         except CompileError:
-            continue  # such as an async function
+            continue  # its source or its annotations cannot be had
         except Error as error:
             error.location = error.location or (source := source_of(function)).locate(source.tree)
             problems.append(Problem(type(error).__name__, error))

@@ -25,7 +25,7 @@ from tegula.frontend.loans import Loans
 from tegula.frontend.objects import Closure, Frame, Method, Record, class_of
 from tegula.frontend.operators import is_constant
 from tegula.frontend.program import Program, annotations_of, evaluated
-from tegula.frontend.source import Source, source_of
+from tegula.frontend.source import Definition, Source, source_of
 from tegula.frontend.statements import Statements
 from tegula.frontend.traits import created
 from tegula.ir.builder import Builder
@@ -213,6 +213,8 @@ class Evaluator(Statements):
         if len(self._contracts) > limits.CALL_DEPTH:
             hint = "calls are inlined, so recursion must end on a compile-time constant; use a loop"
             raise CompileError(f"calls nest more than {limits.CALL_DEPTH} deep", hint)
+        if isinstance(source.tree, ast.AsyncFunctionDef) and not hasattr(self, "Await"):
+            raise CompileError(f"{source.tree.name} is async, which compiled code cannot call", "use def")
         outer = self.frame if self._contracts else None
         mutable = frozenset(name for name in names if declared(annotations.get(name)).passing is Passing.MUT)
         caller = self.builder.location if outer else None
@@ -252,7 +254,7 @@ def _assigned(tree: ast.AST) -> frozenset[str]:
         node = waiting.pop()
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)
-        elif not isinstance(node, ast.FunctionDef | ast.Lambda | ast.ListComp | ast.GeneratorExp):
+        elif not isinstance(node, Definition | ast.ListComp | ast.GeneratorExp):
             waiting += ast.iter_child_nodes(node)
     return frozenset(names)
 

@@ -19,6 +19,8 @@ from tegula.types.errors import ArgumentError, CompileError, Error, Location
 class Program:
     """A function's source, signature and annotations, as they are when it is decorated."""
 
+    REFUSED = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_VARKEYWORDS
+
     def __init__(self, function: Any, scope: Mapping[str, Any], annotations: dict[str, Any] | None = None) -> None:
         """`scope` holds the local names that annotations in strings may use, unless the `annotations` are given."""
         if not isinstance(function, FunctionType):
@@ -26,7 +28,7 @@ class Program:
         if function in OPERATORS:
             hint = f"call it in one: tg.jit(lambda x: tg.{function.__name__}(x))"
             raise ArgumentError("tg.jit takes a Python function, not an operator", hint)
-        if function.__code__.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_VARKEYWORDS):
+        if function.__code__.co_flags & self.REFUSED:
             raise CompileError(f"{function.__name__} is async or takes **keywords", "use def, and name each parameter")
         self.function = function
         self.signature = inspect.signature(function, follow_wrapped=False)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tegula.types.errors import CompileError, Location
 
-Definition = ast.FunctionDef | ast.Lambda
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _GENERIC = "annotated", "const", "final", "list", "mut", "optional", "owned", "sequence", "tuple", "union"
 
@@ -107,7 +107,7 @@ def _parsed(text: str) -> tuple[list[Definition], list[CodeType]]:
 
 
 def _definitions(module: ast.Module) -> Iterator[Definition]:
-    return (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef | ast.Lambda))
+    return (node for node in ast.walk(module) if isinstance(node, Definition))
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
