@@ -1,5 +1,6 @@
 """Fixtures for every test: a cache of their own, the targets, and functions made from text."""
 
+import gc
 import importlib.util
 import sys
 import textwrap
@@ -16,12 +17,11 @@ sys.path.append(str(Path(__file__).parent / "cuda"))
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on this machine's GPU, in place of the emulated one")
     parser.addoption("--calls", type=int, default=10_000, help="how many calls must leak nothing")
-    parser.addoption("--ptxas", action="store_true", help="assemble all PTX that is run, not just a sample")
+    parser.addoption("--no-ptxas", action="store_true", help="do not assemble each kernel for sm_80 and sm_90")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on the cuda target; given to each test that does")
-    config.addinivalue_line("markers", "may_spill: its PTX must assemble, but need not fit the registers")
     if config.option.gpu:
         config.pluginmanager.import_plugin("real_gpu")
 
@@ -32,6 +32,12 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "gpu" in item.fixturenames or "cuda" in (parameters.get("target"), parameters.get("jit")):
             item.add_marker("gpu")
+
+
+def pytest_collection_finish():
+    """The frameworks have been imported, and no collection of garbage needs to go through them."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_generate_tests(metafunc):
@@ -54,25 +60,35 @@ def isolated_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def ledger():
+    import assembler
+
+    with pytest.MonkeyPatch.context() as patch:
+        yield assembler.Ledger(patch)
+
+
+@pytest.fixture(autouse=True)
+def assembled(request):
+    """Each kernel that a test compiles for any GPU must assemble for both sm_80 and sm_90, with no spill."""
+    options = request.config.option
+    ledger = None if options.gpu or options.no_ptxas or sys.platform != "linux" else request.getfixturevalue("ledger")
+    yield
+    if ledger:
+        ledger.settle()
+
+
 @pytest.fixture
 def gpu(request, monkeypatch):
     """Makes the cuda target work: for sm_80 in half of the tests, and for the device's own arch in the others.
 
     It gives the fake driver, or `None` with `--gpu`.
     """
-    import assembler
-
-    digest = zlib.crc32(request.node.nodeid.encode())
     real = request.config.pluginmanager.get_plugin("real_gpu")
-    if digest & 1 or (real and not real.runs_all_of_sm_80()):
+    if zlib.crc32(request.node.nodeid.encode()) & 1 or (real and not real.runs_all_of_sm_80()):
         monkeypatch.delenv("TEGULA_CUDA_ARCH")
-    driver = None if real else pytest.importorskip("fake_driver").install()
-    yield driver
-    loaded = driver.loaded if driver else []
-    modules, loaded[:] = loaded[:], []
+    yield None if real else pytest.importorskip("fake_driver").install()
     tg.synchronize()  # a failure that the test has not seen must not reach the next one
-    for ptx in modules if request.config.option.ptxas or digest >> 1 & 7 == 0 else ():
-        assembler.check(ptx, may_be_slow=request.node.get_closest_marker("may_spill") is not None)
 
 
 @pytest.fixture

@@ -274,7 +274,6 @@ def codes(x):
         (lambda x: tg.tmov_x2zz(codes(x), codes(x), 1, 4, 2), tg.ShapeError, "do not fit"),
     ],
 )
-@pytest.mark.may_spill  # one kernel quantises, and has the f64 path for extreme scales as well
 def test_refusals(jit, function, error, text):
     with pytest.raises(error, match=text):
         jit(function)(normal(4, 64))

@@ -342,8 +342,7 @@ def test_spellings():
     assert (tg.i8, tg.u32, tg.bool, tg.f8e4m3fn) == (tg.INT8, tg.UINT32, tg.BOOL, tg.FP8E4M3FN)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32])
-@pytest.mark.may_spill  # an exponent from data unrolls a step for each of its bits
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.uint64])
 def test_integer_powers_wrap(compare, dtype):
     limits, rng = np.iinfo(dtype), np.random.default_rng(0)
     base, exponent = (rng.integers(low, limits.max, (5, 19), dtype) for low in (limits.min, 0))
@@ -351,6 +350,12 @@ def test_integer_powers_wrap(compare, dtype):
     compare(
         [(tg.pow, by_python(lambda x, y: pow(x, y, 2**64))), (lambda x, y: 2**y, lambda x, y: 2**y)], base, exponent
     )
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_every_power_of_a_byte(dtype):
+    base, exponent = np.meshgrid(np.arange(256).astype(dtype), np.arange(np.iinfo(dtype).max + 1).astype(dtype))
+    assert_same(tg.jit(lambda x, y: x**y)(base, exponent), by_python(lambda x, y: pow(x, y, 256))(base, exponent))
 
 
 def test_fma_of_exact_products(compare):

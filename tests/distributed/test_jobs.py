@@ -223,6 +223,7 @@ def on_fake_gpus():
     import shared_gpus
 
     shared_gpus.be_patient()
+    ledger = assembler.Ledger(pytest.MonkeyPatch())
     driver, gpu = shared_gpus.install(), checks.Place(pld.rank())
     checks.collectives_in_a_kernel(gpu)
     checks.allreduce_of_any_length(gpu, [3, 9000])
@@ -239,8 +240,7 @@ def on_fake_gpus():
         tg.synchronize()
     gc.collect()
     last = gpu.window(1)
-    for ptx in driver.loaded[pld.rank() :: 6]:
-        assembler.check(ptx)
+    ledger.settle(pld.rank(), pld.size())
     return len(driver.ipc.own), len(driver.ipc.opened), last.device
 
 

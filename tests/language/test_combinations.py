@@ -6,7 +6,6 @@ import pytest
 
 import tegula as tg
 
-pytestmark = pytest.mark.may_spill
 RNG = np.random.default_rng(0)
 
 

@@ -30,7 +30,6 @@ def test_what_the_passes_look_for_at_several_sizes(seed):
     check_resized(drawn(seed, "idioms"), f"eager-{(1, 2, 3)[seed % 3]}")
 
 
-@pytest.mark.may_spill
 @pytest.mark.parametrize("seed", range(32))
 def test_on_a_gpu(gpu, seed):
     """`TEGULA_CUDA_ARCH`, which the fixture sets, chooses between sm_80 and the device's own architecture."""

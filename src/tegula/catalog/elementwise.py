@@ -185,12 +185,7 @@ def pow(x: Value, exponent: Value, *, high_precision: Value = False) -> Value:
             return scalar.cast(apply("pow", scalar.cast(base, f64), scalar.cast(power, f64)), base.dtype)
         if not base.dtype.is_float:
             require(power >= 0, DomainError, "an integer to a negative power", "make the base a float")
-        if power.value is not None:
-            return _power(base, max(int(power.value), 0))
-        total = const(1, base.dtype)
-        for bit in reversed(range(max(power.hi, 1).bit_length())):
-            total = total * total * scalar.select(eq(power >> bit & 1, 1), base, 1)
-        return total
+        return _integer_power(base, power) if power.value is None else _power(base, max(int(power.value), 0))
 
     return elementwise(formula, x, exponent, kinds="iuf")
 
@@ -200,6 +195,17 @@ def _power(base: Expr, power: int) -> Expr:
         return base if power else const(1, base.dtype)
     half = _power(base, power // 2)
     return half * half * base if power % 2 else half * half
+
+
+def _integer_power(base: Expr, power: Expr) -> Expr:
+    """After k squarings an odd base is 1 + u, where 2**(k + 2) divides u. Once u * u wraps to 0, the rest is linear."""
+    total, bits, squarings = const(1, base.dtype), max(power.hi, 1).bit_length(), max(base.dtype.bits // 2 - 2, 3)
+    for bit in range(min(bits, squarings)):
+        total, base = scalar.select(eq(power >> bit & 1, 1), total * base, total), base * base
+    if bits <= squarings:
+        return total
+    rest = power >> squarings  # by now an even base has become 0
+    return scalar.select(eq(base, 0) & (rest > 0), 0, total * (rest * (base - 1) + 1))
 
 
 def _root(x: Expr) -> Expr:

@@ -40,11 +40,12 @@ class _Thread(threading.local):
 
 
 class Driver:
-    """`calls` counts each entry point's uses, and `loaded` has the PTX of each module, until a test takes it."""
+    """`calls` counts each entry point's uses, and `loaded` has the PTX of the last modules."""
 
     def __init__(self, archs, version):
         self.version, self.contexts = version, [Context(*pair) for pair in enumerate(archs)]
-        self.calls, self.loaded, self.reasons, self.entry_points = collections.Counter(), [], {}, {}
+        self.calls, self.loaded = collections.Counter(), collections.deque(maxlen=8)
+        self.reasons, self.entry_points = {}, {}
         self.lock, self.thread, self.clock = threading.RLock(), _Thread(), time.perf_counter
         self._objects, self._handles, self._capturing, self._started = {}, itertools.count(1 << 40, 64), [], False
 

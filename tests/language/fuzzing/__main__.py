@@ -64,7 +64,7 @@ def emulated(check, assembles):
         loaded.clear()
         check(program, target)
         for ptx in loaded if assembles else ():
-            assembler.check(ptx, may_be_slow=True)
+            assembler.check(ptx)
 
     return run
 

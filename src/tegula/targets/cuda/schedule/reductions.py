@@ -25,7 +25,7 @@ _WORTH_A_BRANCH = 16  # registers whose masks a full tile skips
 def reduce(kernel: Kernel, layout: Layout, target: Expr, value: Expr, whole: bool) -> None:
     (kind, axes), (x,) = value.attr, value.args
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-    with Sweep(kernel, layout, x.shape, [x], None) as sweep:
+    with Sweep(kernel, layout, x.shape, [x], None, reduced=axes) as sweep:
         is_one_frame = sweep.is_unrolled or all(sweep.chunk[axis] == sweep.capacities[axis] for axis in kept)
         chunk = [1 if axis in axes else size for axis, size in enumerate(sweep.chunk)]
 

@@ -24,6 +24,7 @@ from tegula.targets.cuda.schedule.kernel import Kernel
 Totals = Sequence[Expr]
 
 _IN_FLIGHT = 48  # words that a thread loads or stores for one chunk
+_TOTALS = 64  # words of a reduction's totals in a thread
 _LONGEST = 2500  # instructions for one chunk, roughly
 _TURNED = range(256, (1 << 14) + 1)  # elements of a transposed operand that pass through shared memory
 
@@ -56,9 +57,11 @@ class Sweep:
         target: Expr | None,
         capacities: Sequence[int] | None = None,
         at_once: bool = False,
+        reduced: Sequence[int] = (),
     ) -> None:
         self.kernel, self.layout, self.shape, self.exprs = kernel, layout, shape, list(exprs)
         self.capacities = tuple(capacities or kernel.facts.capacities(shape))
+        self._reduced = reduced
         self._target, self._walks_all, self._copies = target, capacities is not None, list[Expr]()
         held = [kernel.held[x] for x, _ in self._sources(self.exprs) if x in kernel.held]
         is_bound = any(x.layout.registers(x.capacities) > 4 for x in held) and layout.registers(self.capacities) <= 256
@@ -88,7 +91,9 @@ class Sweep:
                     (counts[fastest], layout.run(fastest)) if fastest is not None and fastest in axes else (1, 1)
                 )
                 needed += rows * along * max(x.dtype.size / 4, 1 / run) + (rows - 1) // 2  # and their addresses
-            return needed <= room and math.prod(counts) * cost <= _LONGEST
+            totals = math.prod(count for k, count in enumerate(counts) if k not in self._reduced) * bool(self._reduced)
+            is_light = self.is_unrolled or totals * max(self.exprs[0].dtype.size // 4, 1) <= _TOTALS
+            return needed <= room and math.prod(counts) * cost <= _LONGEST and is_light
 
         is_alone = sum(x not in kernel.held for x, _ in spans) == 1  # then a later statement may find it in registers
         if layout.registers(capacities) <= 256 and fits(capacities, max(room, min(64, kernel.room) * is_alone)):
