@@ -17,21 +17,28 @@ sys.path.append(str(Path(__file__).parent / "cuda"))
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on this machine's GPU, in place of the emulated one")
     parser.addoption("--calls", type=int, default=10_000, help="how many calls must leak nothing")
+    parser.addoption("--every-dtype", action="store_true", help="compile each operator for all of its dtypes")
     parser.addoption("--no-ptxas", action="store_true", help="do not assemble each kernel for sm_80 and sm_90")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on the cuda target; given to each test that does")
+    config.addinivalue_line("markers", "unusual_dtype: without --every-dtype, only the interpreter runs it")
     if config.option.gpu:
         config.pluginmanager.import_plugin("real_gpu")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    left_out = set()
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "gpu" in item.fixturenames or "cuda" in (parameters.get("target"), parameters.get("jit")):
             item.add_marker("gpu")
+        if item.get_closest_marker("unusual_dtype") and parameters["target"] != "interpret":
+            left_out |= set() if config.option.every_dtype else {item}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -10,6 +10,15 @@ import tegula as tg
 SHAPE = 5, 19
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 1.5, 2.5, -2.5, math.inf, -math.inf, math.nan, 1e30, -1e-30]
 NUMERIC = [tg.i8, tg.i16, tg.i32, tg.i64, tg.u8, tg.u16, tg.u32, tg.u64, tg.f16, tg.bf16, tg.f32, tg.f64]
+FP8 = [tg.f8e4m3fn, tg.f8e5m2]
+NUMBERS, ALL = NUMERIC + FP8, [tg.bool, *NUMERIC, *FP8]
+INTEGERS, FLOATS = ([dtype for dtype in NUMBERS if dtype.is_float == is_float] for is_float in (False, True))
+
+
+def over(dtypes, *usual):
+    """Runs a test for each of its `dtypes`. Compiling all takes long, so by default it compiles the `usual` ones."""
+    marks = {dtype: [] if dtype in usual else [pytest.mark.unusual_dtype] for dtype in dtypes}
+    return pytest.mark.parametrize("dtype", [pytest.param(x, marks=marks[x], id=str(x)) for x in dtypes])
 
 
 def sample(dtype, seed=0, shape=SHAPE):
@@ -22,6 +31,17 @@ def sample(dtype, seed=0, shape=SHAPE):
     limits = np.iinfo(numpy)
     edges = np.array([limits.min, limits.max, limits.max - 1], numpy)
     return np.where(rng.random(shape) < 0.2, rng.choice(edges, shape), rng.integers(-9, 70, shape).astype(numpy))
+
+
+def saturated(x, dtype):
+    """Converts as a result does: fp8 keeps to its largest number."""
+    top = float(dtype.finfo.max) if dtype in FP8 else None
+    return (x if top is None else np.clip(x.astype(np.float64), -top, top)).astype(dtype.numpy)
+
+
+def operand(dtype, seed=0, shape=SHAPE):
+    """A sample that is the same whether an operator moves it or computes it."""
+    return saturated(sample(dtype, seed, shape), dtype)
 
 
 def assert_same(got, expected, rtol=0, name="", signed_zeros=False):
@@ -46,7 +66,7 @@ def rounded(reference):
         if not tg.DType(dtype).is_float or dtype.itemsize > 2:
             return reference(*operands)
         made = reference(*(x.astype(np.float32) for x in operands))
-        return made.astype(dtype) if made.dtype == np.float32 else made
+        return saturated(made, tg.DType(dtype)) if made.dtype == np.float32 else made
 
     return function
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from operator_checks import assert_same, refusals, sample
+from operator_checks import ALL, NUMBERS, assert_same, over, refusals, sample
 
 import tegula as tg
 
@@ -18,20 +18,20 @@ def paged(pages, table, positions, pad=None):
     return np.array(rows, pages.dtype).reshape(positions.shape + pages.shape[2:])
 
 
-@pytest.mark.parametrize("dtype", [tg.i8, tg.bf16], ids=str)
+@over(ALL, tg.i8, tg.bf16)
 def test_paged_gather(jit, dtype):
     @jit
     def look_up(pages, table, at, out: tg.Mut[tg.Tensor]):
         for i in tg.spmd(2):
             tg.store(tg.paged_gather(pages, table, tg.load(at[0], [i * 4], [4])), [i * 4, 0], out)
-        return tg.paged_gather(pages, table, at), tg.paged_gather(pages[..., 1], table - 1, at * 2 - 3, pad=7)
+        return tg.paged_gather(pages, table, at), tg.paged_gather(pages[..., 1], table - 1, at * 2 - 3, pad=True)
 
     pages, at = sample(dtype, 0, (5, 2, 3, 19))[:, 1], np.int16([[8, 0, 3, 4, 4, 7, 2], [1, 5, 6, 8, 0, 2, 3]])
     out = np.zeros((7, 19), dtype.numpy)
     whole, padded = look_up(pages, TABLE, at, out)
     assert_same(out, paged(pages, TABLE, at[0]))
     assert_same(whole, paged(pages, TABLE, at))
-    assert_same(padded, paged(pages[..., 1], TABLE - 1, at * 2 - 3, 7))
+    assert_same(padded, paged(pages[..., 1], TABLE - 1, at * 2 - 3, 1))
 
 
 def test_paged_gather_checks_positions_and_the_entries_that_it_uses(jit):
@@ -44,7 +44,8 @@ def test_paged_gather_checks_positions_and_the_entries_that_it_uses(jit):
         look_up(pages[:, :0], TABLE, np.int32([0, 0]))
 
 
-def test_gatherb(compare):
+@over(NUMBERS, tg.i32)
+def test_gatherb(compare, dtype):
     def blocks(dtype, scale):
         def reference(x, offsets):
             data = x[:4, :16].tobytes()
@@ -53,8 +54,15 @@ def test_gatherb(compare):
 
         return (lambda x, offsets: tg.gatherb(x[:4, :16], offsets * scale, dtype)), reference
 
-    x, offsets = sample(tg.i32), np.uint32([[0, 7, 3], [7, 7, 1]])
-    compare([blocks(tg.i32, 32), blocks(tg.i32, 4), blocks(tg.u8, 3), blocks(tg.i64, 8)], x, offsets)
+    x, offsets = sample(dtype), np.uint32([[0, 4, 3], [4, 4, 1]])
+    compare([blocks(dtype, 8), blocks(tg.i32, 4), blocks(tg.u8, 3), blocks(tg.i64, 8 * dtype.size)], x, offsets)
+
+
+@over(ALL, tg.f16)
+def test_mgather_of_each_dtype(compare, dtype):
+    x, at = sample(dtype), np.random.default_rng(0).integers(0, 5, (5, 19))
+    table = [(lambda at: tg.mgather(x, at, "elem"), lambda at: x.ravel()[at])]
+    compare([*table, (lambda at: tg.mgather(x, at[:, :1]), lambda at: x[at[:, 0]])], at, signed_zeros=True)
 
 
 @pytest.mark.parametrize("dtype", [tg.i32, tg.u64], ids=str)

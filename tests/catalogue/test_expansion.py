@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from operator_checks import SHAPE, assert_same, rounded, sample
+from operator_checks import NUMBERS, SHAPE, assert_same, operand, over, rounded, sample
 
 import tegula as tg
 
 FUSED = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "max": np.maximum, "min": np.minimum}
 
 
-@pytest.mark.parametrize("dtype", [tg.i16, tg.bf16, tg.f32], ids=str)
+@over(NUMBERS, tg.i16, tg.bf16, tg.f32)
 def test_row_and_column_forms(compare, dtype):
     references = {f"_{name}": function for name, function in FUSED.items()}
     references |= {"": lambda x, v: np.broadcast_to(v, x.shape), "_expdif": lambda x, v: np.exp(x - v)}
@@ -20,7 +20,7 @@ def test_row_and_column_forms(compare, dtype):
         by_rows, by_columns = getattr(tg, f"row_expand{suffix}"), getattr(tg, f"col_expand{suffix}")
         table.append((lambda x, y, g=by_rows: g(x, y[:, 2:3]), rounded(lambda x, y, f=f: f(x, y[:, 2:3]))))
         table.append((lambda x, y, g=by_columns: g(x, y[1:2]), rounded(lambda x, y, f=f: f(x, y[1:2]))))
-    compare(table, sample(dtype, 1), sample(dtype, 2), rtol=5e-7)
+    compare(table, operand(dtype, 1), operand(dtype, 2), rtol=5e-7)
 
 
 def test_a_wide_tile_with_one_valid_column_spreads(jit):
@@ -36,7 +36,7 @@ def padded(x, shape, value):
     return np.pad(x, [(0, new - old) for new, old in zip(shape, x.shape)], constant_values=value)
 
 
-@pytest.mark.parametrize("dtype", [tg.u8, tg.f16, tg.f64], ids=str)
+@over(NUMBERS, tg.u8, tg.f16, tg.f64)
 def test_clones_padding_and_parts(compare, dtype):
     table = [
         (lambda x: tg.expand_clone(x[:1], x), lambda x: np.broadcast_to(x[:1], SHAPE)),
@@ -54,7 +54,7 @@ def test_clones_padding_and_parts(compare, dtype):
             return out
 
         table.append((lambda x, g=getattr(tg, f"part_{name}"): g(x[2:, 2:], x), rounded(reference)))  # noqa: B008
-    compare(table, sample(dtype))
+    compare(table, operand(dtype))
 
 
 def test_a_clone_is_a_copy_and_keeps_a_ragged_axis(jit):

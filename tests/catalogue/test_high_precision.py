@@ -5,7 +5,7 @@ import math
 
 import mpmath
 import numpy as np
-import pytest
+from operator_checks import over
 
 import tegula as tg
 
@@ -53,7 +53,7 @@ def ulps(got, x, reference, dtype):
         return float(abs(got - exact) / mpmath.mpf(2) ** (exponent - info.nmant)) if got == got else math.inf
 
 
-@pytest.mark.parametrize("dtype", [tg.f32, tg.f64, tg.bf16], ids=str)
+@over([tg.f16, tg.bf16, tg.f32, tg.f64], tg.f32, tg.f64, tg.bf16)
 def test_within_one_ulp(jit, dtype):
     functions, x = [getattr(tg, name) for name in REFERENCES], inputs(dtype)
     compute = jit(lambda x: [function(x, high_precision=True) for function in functions])

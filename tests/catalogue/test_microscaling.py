@@ -1,5 +1,6 @@
 """The MX operators. The reference works a block at a time in f64, with logarithms, and lets ml_dtypes round."""
 
+import itertools
 import math
 
 import ml_dtypes
@@ -69,17 +70,19 @@ def awkward(dtype, columns):
     return x.astype(dtype)
 
 
-@pytest.mark.parametrize(
-    ("source", "dtype", "columns"),
-    [
-        (BF16, tg.f8e4m3fn, 96),
-        (np.float32, tg.f8e4m3fn, 71),
-        (np.float16, tg.f8e5m2, 96),
-        (BF16, tg.f4e2m1x2, 96),
-        (np.float16, tg.f4e2m1x2, 70),
-        (np.float32, tg.f4e2m1x2, 96),
-    ],
-)
+def combinations(firsts, seconds, usual):
+    """Every pair with a size. `usual` has the sizes of those that are compiled by default."""
+    rare = pytest.mark.unusual_dtype
+    pairs = itertools.product(firsts, seconds)
+    return [pytest.param(*pair, usual.get(pair, 70), marks=[] if pair in usual else [rare]) for pair in pairs]
+
+
+SOURCES = BF16, np.float16, np.float32
+USUAL = {(BF16, tg.f8e4m3fn): 96, (np.float32, tg.f8e4m3fn): 71, (np.float16, tg.f8e5m2): 96}
+USUAL |= {(BF16, tg.f4e2m1x2): 96, (np.float16, tg.f4e2m1x2): 70, (np.float32, tg.f4e2m1x2): 96}
+
+
+@pytest.mark.parametrize(("source", "dtype", "columns"), combinations(SOURCES, FORMATS, USUAL))
 @pytest.mark.parametrize("algorithm", ["ocp", "nv"])
 def test_tensors_on_both_axes(jit, source, dtype, columns, algorithm):
     def quantise(x):
@@ -149,10 +152,10 @@ def assert_product(got, a, b, start=0):
     assert not (np.abs(got - wanted) > room).any()
 
 
-@pytest.mark.parametrize(
-    ("left", "right", "rows"),
-    [(tg.f8e4m3fn, tg.f8e4m3fn, 35), (tg.f8e5m2, tg.f4e2m1x2, 1), (tg.f4e2m1x2, tg.f4e2m1x2, 5)],
-)
+PRODUCTS = {(tg.f8e4m3fn, tg.f8e4m3fn): 35, (tg.f8e5m2, tg.f4e2m1x2): 1, (tg.f4e2m1x2, tg.f4e2m1x2): 5}
+
+
+@pytest.mark.parametrize(("left", "right", "rows"), combinations(FORMATS, FORMATS, PRODUCTS))
 def test_products_of_tensors(jit, left, right, rows):
     def multiply(a, b, bias):
         return tg.matmul_mx_bias(*tg.quant_mx(a, left), *tg.quant_mx(b, right, axis=0), bias)
@@ -161,6 +164,22 @@ def test_products_of_tensors(jit, left, right, rows):
     b[3, 50], b[4, :32] = np.nan, 0
     exact = restored(*reference(a, left)), restored(*reference(b, right))
     assert_product(jit(multiply)(a, b, bias), *exact, bias.astype(np.float64))
+
+
+@pytest.mark.parametrize(("source", "dtype", "columns"), combinations(SOURCES, FORMATS, {(np.float16, tg.f8e5m2): 70}))
+def test_each_format_on_tiles(jit, source, dtype, columns):
+    def multiply(a, b, bias):
+        left = tg.quant_mx(tg.load(a, [0, 0], [8, 96]), dtype)
+        right = tg.quant_mx(tg.load(b, [0, 0], [16, 96]), dtype, axis=0, quant_scale_alg="nv")
+        product, row = tg.matmul_mx(*left, *right), tg.load(bias, [0], [16])
+        return tg.dequant_mx(*left), tg.matmul_mx_acc(product, *left, *right), tg.matmul_mx_bias(*left, *right, row)
+
+    a, b, bias = (normal(*shape, seed=len(shape)).astype(source) for shape in [(5, columns), (12, columns), (12,)])
+    exact = restored(*reference(a, dtype)), restored(*reference(b, dtype, "nv"))
+    back, twice, biased = jit(multiply)(a, b, bias)
+    assert_same(back, exact[0])
+    assert_product(twice, 2 * exact[0], exact[1])
+    assert_product(biased, *exact, bias.astype(np.float64))
 
 
 def test_products_with_extreme_scales(jit):
@@ -201,17 +220,20 @@ def codes_of(scales):
     return np.where(np.isnan(scales), 255, np.log2(scales) + 127).astype(np.uint8)
 
 
-@pytest.mark.parametrize("dtype", [tg.f8e4m3fn, tg.f4e2m1x2])
-def test_raw_quantisation_writes_its_workspaces(jit, dtype):
+RAW = {(BF16, tg.f8e4m3fn): 96, (BF16, tg.f4e2m1x2): 96}
+
+
+@pytest.mark.parametrize(("source", "dtype", "_"), combinations(SOURCES, FORMATS, RAW))
+def test_raw_quantisation_writes_its_workspaces(jit, source, dtype, _):
     def quantise(x):
         largest, factors = tg.create_tile([24, 3], tg.f32), tg.create_tile([1, 72], tg.f32)
         data, codes = tg.quant_mx_raw(tg.load(x, [0, 0], [24, 96]), largest, factors, dtype)
         return data, codes, largest[:18], factors[0, :54]
 
-    x = awkward(BF16, 96)
+    x = awkward(source, 96)
     data, codes, largest, factors = jit(quantise)(x)
     numbers, scales = reference(x, dtype)
-    assert data.dtype == (np.int8 if dtype is tg.f8e4m3fn else np.uint8)
+    assert data.dtype == (np.uint8 if dtype is tg.f4e2m1x2 else np.int8)
     assert_same(data.view(dtype.numpy), numbers)
     np.testing.assert_array_equal(codes, codes_of(scales), strict=True)
     assert_same(largest, np.abs(x.astype(np.float64)).reshape(18, 3, 32).max(2))

@@ -6,7 +6,21 @@ import math
 import numpy as np
 import pytest
 import torch
-from operator_checks import NUMERIC, SHAPE, assert_same, by_python, rounded, sample
+from operator_checks import (
+    ALL,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    NUMERIC,
+    SHAPE,
+    assert_same,
+    by_python,
+    operand,
+    over,
+    rounded,
+    sample,
+    saturated,
+)
 
 import tegula as tg
 
@@ -65,9 +79,9 @@ FLOAT = [
 ]
 
 
-@pytest.mark.parametrize("dtype", NUMERIC, ids=str)
+@over(NUMBERS, *NUMERIC)
 def test_elementwise(compare, dtype):
-    a, b = sample(dtype, 1), sample(dtype, 2)
+    a, b = operand(dtype, 1), operand(dtype, 2)
     if dtype.is_integer:
         b[b == 0] = 1
         a[0, 0], b[0, 0] = dtype.low, -1 if dtype.low else 1
@@ -125,15 +139,24 @@ def test_bools(compare):
     compare(table, sample(tg.bool, 1), sample(tg.bool, 2))
 
 
-def test_functions_of_floats(compare):
-    names = ["exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "rsqrt", "sigmoid"]
+@over(ALL, tg.f32)
+def test_functions_of_floats(compare, dtype):
+    names = ["exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "rsqrt", "sqrt", "sigmoid"]
     pairs = [(getattr(tg, name), getattr(torch, name)) for name in names] + [(tg.recip, torch.reciprocal)]
-    pairs += [(lambda x: abs(x) ** 0.3, lambda x: abs(x) ** 0.3), (lambda x: 2**x, torch.exp2)]
-    pairs += [(lambda x: x // 0.75, lambda x: x // 0.75)]
-    table = [
-        (ours, lambda x, theirs=theirs: theirs(torch.tensor(x).double()).float().numpy()) for ours, theirs in pairs
-    ]
-    compare(table, sample(tg.f32), rtol=1e-6)
+    if dtype.is_float:
+        pairs += [(lambda x: abs(x) ** 0.3, lambda x: abs(x) ** 0.3), (lambda x: 2**x, torch.exp2)]
+        pairs += [(lambda x: x // 0.75, lambda x: x // 0.75)]
+    made = dtype if dtype.is_float else tg.f32
+
+    def by_torch(function):
+        widened = made.computed.numpy
+        return lambda x: saturated(function(torch.tensor(x.astype(widened)).double()).numpy(), made)
+
+    compare(
+        [(ours, by_torch(theirs)) for ours, theirs in pairs],
+        sample(dtype),
+        rtol=8 * made.finfo.eps if made.bits > 16 else made.finfo.eps,
+    )
 
 
 def test_promotion_follows_torch():
@@ -167,18 +190,25 @@ def test_narrow_floats_round_only_at_casts_stores_returns_and_products(jit):
     assert (product, product.dtype) == (1, np.float32)
 
 
-def test_casts(compare):
-    def saturated(x):
-        return np.clip(np.nan_to_num(x), -128, 127).astype(np.int8)
+@over(ALL, tg.f32)
+def test_casts(compare, dtype):
+    def converted(x, to):
+        if not (dtype.is_float and to.is_integer):
+            return x != 0 if to is tg.bool else saturated(x.astype(np.float64) if to.is_float else x, to)
+        values = [
+            0 if value != value else max(min(value, to.high), to.low) for value in x.astype(float).ravel().tolist()
+        ]
+        return np.array(list(map(int, values)), to.numpy).reshape(x.shape)
 
-    table = [(lambda x: tg.cast(x, tg.i8), saturated), (lambda x: tg.cast(x, tg.bool), lambda x: x != 0)]
-    table += [(lambda x: tg.cast(x, np.float16), np.float16), (lambda x: tg.cast(x, "float64"), np.float64)]
-    table += [(lambda x: tg.cast(tg.cast(x, tg.i8), tg.u8), lambda x: saturated(x).astype(np.uint8))]
-    compare(table, sample(tg.f32))
+    table = [(lambda x, to=to: tg.cast(x, to), lambda x, to=to: converted(x, to)) for to in ALL if to is not dtype]
+    table += [(lambda x: tg.cast(x, np.float16), lambda x: converted(x, tg.f16))] * (dtype is tg.f32)
+    table += [(lambda x: tg.cast(x, "float64"), lambda x: converted(x, tg.f64))]
+    table += [(lambda x: tg.cast(tg.cast(x, tg.i8), tg.u8), lambda x: converted(x, tg.i8).astype(np.uint8))]
+    compare(table, sample(dtype))
 
 
 def reductions(dtype):
-    wide = np.int32 if dtype.is_integer and dtype.bits < 32 else dtype.computed.numpy
+    wide = np.int32 if not dtype.is_float and dtype.bits < 32 else dtype.computed.numpy
     references = {
         "sum": lambda x, *axis, **keep: x.sum(*axis, dtype=wide, **keep),
         "prod": lambda x, *axis, **keep: x.prod(*axis, dtype=wide, **keep),
@@ -196,13 +226,22 @@ def reductions(dtype):
     yield lambda x: tg.argmin(x, -2), lambda x: x.argmin(0).astype(np.int32)
 
 
-@pytest.mark.parametrize("dtype", [tg.i8, tg.u32, tg.i64, tg.bf16, tg.f32, tg.f64], ids=str)
+@over(ALL, tg.i8, tg.u32, tg.i64, tg.bf16, tg.f32, tg.f64)
 def test_reductions(compare, dtype):
     x = sample(dtype)
     if dtype.is_float:
         x = np.random.default_rng(0).choice([-1, 0.5, 1, 2], SHAPE).astype(dtype.numpy)
         x[1, 17], x[2, 3] = math.nan, -math.inf
     compare([(function, rounded(reference)) for function, reference in reductions(dtype)], x)
+
+
+@over(ALL, tg.i16)
+def test_means(compare, dtype):
+    made, x = dtype if dtype.is_float else tg.f32, np.random.default_rng(0).integers(0, 9, (4, 16)).astype(dtype.numpy)
+    x[1, 2] = math.inf if dtype.is_float else x[1, 2]
+    axes = [(), (0,), (1,)]
+    table = [(lambda x, k=k: tg.mean(x, *k), lambda x, k=k: saturated(x.astype(float).mean(*k), made)) for k in axes]
+    compare(table, x)
 
 
 def test_nan_and_ties_in_extremes(compare):
@@ -241,24 +280,33 @@ def test_rearranging(compare):
     compare(table, np.arange(95, dtype=np.int32).reshape(SHAPE))
 
 
-def test_gathers(compare):
-    x, at = sample(tg.f32), np.random.default_rng(0).integers(0, 5, SHAPE).astype(np.int16)
+@over(NUMBERS, tg.f32)
+def test_gathers(compare, dtype):
+    at = np.random.default_rng(0).integers(0, 5, SHAPE).astype(dtype.numpy if dtype.is_integer else np.int16)
+    x = sample(dtype)
     padded = np.pad(x, [(2, 9), (0, 0)], constant_values=7)
     table = [
         (tg.gather, lambda x, at: np.take_along_axis(x, at, -1)),
         (lambda x, at: tg.gather(x, at[:, :1], 0), lambda x, at: np.take_along_axis(x, at[:, :1], 0)),
-        (lambda x, at: tg.gather(x, at * 3 - 2, 0, pad=7), lambda x, at: np.take_along_axis(padded, at * 3, 0)),
+        (
+            lambda x, at: tg.gather(x, tg.cast(at, tg.i16) * 3 - 2, 0, pad=7),
+            lambda x, at: np.take_along_axis(padded, at * 3, 0),
+        ),
         (tg.gather_row, lambda x, at: x[at]),
         (lambda x, at: x[at[0]], lambda x, at: x[at[0]]),
-        (lambda x, at: tg.gather_row(x, at[1] * 3 - 2, pad=7), lambda x, at: padded[at[1] * 3]),
+        (lambda x, at: tg.gather_row(x, tg.cast(at[1], tg.i16) * 3 - 2, pad=7), lambda x, at: padded[at[1] * 3]),
     ]
     compare(table, x, at)
 
 
-@pytest.mark.parametrize("dtype", [tg.i8, tg.u8, tg.i32, tg.i64, tg.f16, tg.bf16, tg.f32, tg.f64, tg.f8e4m3fn], ids=str)
+@over(NUMBERS, tg.i8, tg.u8, tg.i32, tg.i64, tg.f16, tg.bf16, tg.f32, tg.f64, tg.f8e4m3fn)
 def test_products(compare, dtype):
     wide = dtype.numpy if dtype.bits >= 32 else np.float32 if dtype.is_float else np.int32
-    a, b = np.random.default_rng(0).integers(-8, 9, (2, *SHAPE)).astype(dtype.numpy)
+    a, b = (
+        np.random.default_rng(0)
+        .integers(0 if dtype.kind == "u" and dtype.bits > 8 else -8, 9, (2, *SHAPE))
+        .astype(dtype.numpy)
+    )
     table = [
         (lambda a, b: a @ b.T, lambda a, b: a @ b.T),
         (lambda a, b: tg.matmul(a, b, a_trans=True), lambda a, b: a.T @ b),
@@ -342,10 +390,10 @@ def test_spellings():
     assert (tg.i8, tg.u32, tg.bool, tg.f8e4m3fn) == (tg.INT8, tg.UINT32, tg.BOOL, tg.FP8E4M3FN)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.uint64])
+@over(INTEGERS, tg.i8, tg.u16, tg.i32, tg.u64)
 def test_integer_powers_wrap(compare, dtype):
-    limits, rng = np.iinfo(dtype), np.random.default_rng(0)
-    base, exponent = (rng.integers(low, limits.max, (5, 19), dtype) for low in (limits.min, 0))
+    rng = np.random.default_rng(0)
+    base, exponent = (rng.integers(low, dtype.high, (5, 19), dtype.numpy) for low in (dtype.low, 0))
     base[0], exponent[:2] = np.arange(19) - 3, np.arange(19) % 7
     compare(
         [(tg.pow, by_python(lambda x, y: pow(x, y, 2**64))), (lambda x, y: 2**y, lambda x, y: 2**y)], base, exponent
@@ -358,8 +406,8 @@ def test_every_power_of_a_byte(dtype):
     assert_same(tg.jit(lambda x, y: x**y)(base, exponent), by_python(lambda x, y: pow(x, y, 256))(base, exponent))
 
 
-def test_fma_of_exact_products(compare):
-    a, b, c = np.random.default_rng(0).integers(-999, 999, (3, 5, 19)).astype(np.float32) / 8
-    compare(
-        [(tg.fma, lambda a, b, c: a * b + c), (lambda a, b, c: tg.fma(a, 2, c), lambda a, b, c: a * 2 + c)], a, b, c
-    )
+@over(FLOATS, tg.f32)
+def test_fma_of_exact_products(compare, dtype):
+    a, b, c = (np.random.default_rng(0).integers(-999, 999, (3, 5, 19)) / 8).astype(dtype.numpy)
+    table = [(tg.fma, lambda a, b, c: a * b + c), (lambda a, b, c: tg.fma(a, 2, c), lambda a, b, c: a * 2 + c)]
+    compare([(function, rounded(reference)) for function, reference in table], a, b, c)

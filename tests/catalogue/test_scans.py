@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from operator_checks import NUMERIC, assert_same, refusals, sample, tile
+from operator_checks import ALL, NUMERIC, assert_same, operand, over, refusals, sample, saturated, tile
 
 import tegula as tg
 
@@ -25,7 +25,7 @@ def coefficients(shape, dtype=np.int32):
     return (rng.integers(-9, 9, shape) * 2 + 1).astype(dtype), rng.integers(-9, 9, shape).astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", [*NUMERIC, tg.bool], ids=str)
+@over(ALL, *NUMERIC, tg.bool)
 def test_cumsum_of_every_dtype(jit, dtype):
     x = sample(dtype)
     if dtype.is_float:  # whole numbers add up exactly in any order
@@ -34,8 +34,17 @@ def test_cumsum_of_every_dtype(jit, dtype):
     wide = np.float64 if dtype.is_float else np.int32 if dtype.bits < 32 else x.dtype
     with np.errstate(invalid="ignore"):
         for got, axis in zip(made, (0, 1, 0, 1), strict=True):
-            expected = np.cumsum(x, axis, wide).astype(x.dtype if dtype.is_float else wide)
+            expected = saturated(np.cumsum(x.astype(wide), axis, wide), dtype if dtype.is_float else tg.DType(wide))
             assert_same(got, expected, signed_zeros=True)
+
+
+@over(ALL, tg.u8)
+def test_a_running_maximum_by_a_function(compare, dtype):
+    x = operand(dtype)
+    least = np.nanmin(x.astype(float) if dtype.is_float else x).item()
+    table = [(lambda x: tg.scan(tg.maximum, x), lambda x: running(lambda a, b: np.maximum(a, b), [x], 1)[0])]
+    table += [(lambda x: tg.reduce(tg.maximum, x, least, 0), lambda x: np.maximum.reduce(x))]
+    compare(table, x)
 
 
 def test_narrow_floats_add_up_in_f32(jit):

@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
-from operator_checks import NUMERIC, assert_same, refusals, sample, tile
+from operator_checks import ALL, NUMERIC, assert_same, over, refusals, sample, tile
 
 import tegula as tg
 
@@ -38,7 +38,7 @@ def addable(dtype, seed, shape):
         return np.where(np.abs(x) < 100, np.round(x), x * np.inf).astype(x.dtype) if dtype.is_float else x
 
 
-@pytest.mark.parametrize("dtype", [tg.bool, tg.i8, tg.bf16, tg.f32, tg.u64], ids=str)
+@over(ALL, tg.bool, tg.i8, tg.bf16, tg.f32, tg.u64)
 def test_scatter_keeps_the_last_duplicate(jit, dtype):
     @jit
     def each_way(x, down, across, src):
@@ -101,8 +101,9 @@ def test_subscripts_write_rows_of_tensors_and_copies_of_tiles(jit):
         assert_same(got, wanted)
 
 
+@over([*NUMERIC, tg.bool], tg.i32)
 @pytest.mark.parametrize("atomic", [None, "add"])
-def test_mscatter_ignores_what_its_mask_leaves_out(jit, atomic):
+def test_mscatter_ignores_what_its_mask_leaves_out(jit, atomic, dtype):
     @jit
     def masked(src, index, flat: Mut, wide: Mut):
         with tg.at():
@@ -110,8 +111,8 @@ def test_mscatter_ignores_what_its_mask_leaves_out(jit, atomic):
             tg.mscatter(tile(src), own, flat, (own >= 0) & (own < 7), atomic)
         tg.mscatter(src, index[:, 0], wide, (index[:, 0] >= 0) & (index[:, 0] < 7), atomic)
 
-    src, index = sample(tg.i32), np.where(indices(2, 5, 19), indices(7, 5, 19), sample(tg.i64))
-    flat, wide, inside = sample(tg.i32, 1, (7,)), sample(tg.i32, 2, (7, 19)), (index >= 0) & (index < 7)
+    src, index = addable(dtype, 0, (5, 19)), np.where(indices(2, 5, 19), indices(7, 5, 19), sample(tg.i64))
+    flat, wide, inside = addable(dtype, 1, (7,)), addable(dtype, 2, (7, 19)), (index >= 0) & (index < 7)
     expected = updated(flat, index, src, atomic, inside), updated(wide, index[:, 0], src, atomic, inside[:, 0])
     masked(src, index, flat, wide)
     assert_same(flat, expected[0])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from operator_checks import NUMERIC, assert_same, refusals, sample
+from operator_checks import ALL, NUMERIC, assert_same, over, refusals, sample
 
 import tegula as tg
 
@@ -29,7 +29,7 @@ def assert_pair(got, expected):
         assert_same(*pair, signed_zeros=True)
 
 
-@pytest.mark.parametrize("dtype", [*NUMERIC, tg.bool, tg.f8e5m2], ids=str)
+@over(ALL, *NUMERIC, tg.bool, tg.f8e5m2)
 def test_every_dtype_in_both_directions(jit, dtype):
     @jit
     def both(x):
@@ -37,6 +37,14 @@ def test_every_dtype_in_both_directions(jit, dtype):
 
     x = sample(dtype, shape=(3, 13))
     rising, falling = both(x)
+    assert_pair(rising, ordered(x))
+    assert_pair(falling, largest(x, 5))
+
+
+@over(ALL, tg.i16)
+def test_every_dtype_at_the_other_level(jit, dtype):
+    x = sample(dtype, shape=(3, 13))
+    rising, falling = jit(lambda x: (tg.sort(tg.load(x, [0, 0], [4, 16])), tg.topk(x, 5)))(x)
     assert_pair(rising, ordered(x))
     assert_pair(falling, largest(x, 5))
 
@@ -129,7 +137,8 @@ def test_segments_whose_lengths_only_a_block_knows(jit):
         assert top.tolist() == [*order, -1, -1][:2]
 
 
-@pytest.mark.parametrize(("dtype", "on_tiles"), [(tg.f32, False), (tg.f32, True), (tg.u64, True)], ids=str)
+@over(ALL, tg.f32, tg.u64)
+@pytest.mark.parametrize("on_tiles", [False, True])
 def test_sort32_and_mrgsort_make_a_whole_sort(jit, dtype, on_tiles):
     @jit
     def in_two_steps(x):

@@ -61,7 +61,10 @@ class Ledger:
 
     def settle(self, rank=0, ranks=1):
         """Ranks that have compiled the same functions share the work."""
-        functions, made = self._functions[rank::ranks], {(llvm, machine.cpu): text for llvm, machine, text in self._texts}
+        functions, made = (
+            self._functions[rank::ranks],
+            {(llvm, machine.cpu): text for llvm, machine, text in self._texts},
+        )
         self._functions, self._texts = [], []
         for (function, own, llvm), machine in itertools.product(functions, map(cuda_machine, ["sm_80", "sm_90"])):
             with building():
