@@ -3,9 +3,20 @@
 from functools import partial
 
 from benchmarks.contest import Cases, Options
-from benchmarks.workloads import analysis, imaging, products, science, serving, signals, training, vision
+from benchmarks.workloads import (
+    analysis,
+    colours,
+    imaging,
+    losses,
+    products,
+    science,
+    serving,
+    signals,
+    training,
+    vision,
+)
 
-FIELDS = training, serving, vision, imaging, signals, science, analysis, products
+FIELDS = training, losses, serving, vision, colours, imaging, signals, science, analysis, products
 WORKLOADS = [each for field in FIELDS for each in field.WORKLOADS]
 
 

@@ -118,8 +118,9 @@ def test_places_elements_and_pipes(jit, dtype):
             for _ in tg.split_aiv():
                 part = tg.aiv_shard(whole := tg.tpop_from_aic())
                 tg.tpush_to_aic(tg.move(part, tg.Mem.Vec))
-                tg.store(tg.aic_gather(part), [0, 0, 0], out)
+                joined = tg.aic_gather(part)
                 tg.tfree_to_aic(whole)
+            tg.store(joined, [0, 0, 0], out)
             tg.store(back := tg.tpop_from_aiv(), [1, 0, 0], out)
             tg.tfree_to_aiv(back)
             tg.store(staged, [2, 0, 0], out)

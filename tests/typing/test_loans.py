@@ -114,6 +114,7 @@ VIEWS = {
     "every fifth": lambda x, s: x.reshape(-1)[s[0] + s[2] :][: 12 * s[1] : 5],
     "turned": lambda x, s: x.reshape(-1, 2 * s[3])[::-2, s[2] : s[2] + 1].T[:, s[0] :],
     "bytes": lambda x, s: as_type(x, tg.u8)[s[0] :: 2, 5 * s[2] : 5 * s[2] + 3 * s[1]],
+    "floats": lambda x, s: as_type(x[:, s[0] :: 3], tg.f32)[s[1] :: 2, s[2] :],
     "pairs": lambda x, s: as_type(x[s[0] :, 2:], tg.i64)[: s[1], s[2] :: 3],
 }
 

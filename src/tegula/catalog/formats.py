@@ -15,6 +15,7 @@ from tegula.catalog.values import (
     extents,
     operator,
     result,
+    rounded,
 )
 from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
@@ -32,9 +33,7 @@ def reinterpret_view(x: Value, dtype: Value) -> Array:
     Of a tensor this is a view, which can be written where the tensor can. If the width changes, the last axis must be
     contiguous and hold whole elements of the new type. `i4` and `f4e2m1` are four bits wide, and `f4e2m1x2` eight.
     """
-    source, target = array(x), as_dtype(dtype)
-    if source.expr.dtype is not source.dtype:
-        source = result(scalar.cast(source.expr, source.dtype), source.dtype, source.axes, source.is_tile)
+    source, target = rounded(array(x)), as_dtype(dtype)
     if source.rank and target.width != source.dtype.width and not source.is_tile:
         message = f"cannot view {source.dtype} as {target}: the last axis is not contiguous"
         hint = "view the tensor before slicing or transposing it, or pass a contiguous copy"

@@ -67,6 +67,11 @@ def _take(x: Array, source: Expr, index: Expr, axis: int, axes: list[Axis], is_t
     return out
 
 
+def other_axes(x: Array, index: Array, number: int) -> list[Axis]:
+    """All but one, which broadcast between an array and its index."""
+    return list(joint_axes([[*y.axes[:number], *y.axes[number + 1 :]] for y in (x, index)], "the other axes"))
+
+
 @operator
 def gather(x: Value, index: Value, axis: Value = -1, pad: Value = None) -> Array:
     """`np.take_along_axis(x, index, axis)`. An index outside the axis is an error, or gives `pad`."""
@@ -74,7 +79,7 @@ def gather(x: Value, index: Value, axis: Value = -1, pad: Value = None) -> Array
     if array(index, "the index").rank != x.rank:
         raise ShapeError(f"the index must have as many axes as {describe(x)}", "use tg.gather_row to take whole rows")
     wide = wide_indices(index, x.extents[number], pad)
-    axes = list(joint_axes([[*y.axes[:number], *y.axes[number + 1 :]] for y in (x, wide)], "the other axes"))
+    axes = other_axes(x, wide, number)
     source = spread(x, [*axes[:number], x.axes[number], *axes[number:]])
     axes.insert(number, wide.axes[number])
     return _take(x, source, spread(wide, axes), number, axes, x.is_tile or wide.is_tile, pad)

@@ -35,7 +35,7 @@ from tegula.ir.expr import AXES, FALSE, ZERO, Expr, Var, const
 from tegula.ir.paddings import room
 from tegula.ir.stmt import Store, Update
 from tegula.types import limits
-from tegula.types.dtypes import DType, bool_, f64, i64, u64
+from tegula.types.dtypes import DType, bool_, i64, u64
 from tegula.types.errors import BorrowError, BoundsError, CompileError, DTypeError, ShapeError
 
 _NO_WRAP = "only constant subscripts count from the end"
@@ -257,7 +257,7 @@ def assemble(dst: Value, src: Value, offsets: Value) -> Array:
     return changed
 
 
-def _element(x: Array, index: Value) -> Array:
+def element_at(x: Array, index: Value) -> Array:
     parts = items(index, "the index")
     if len(parts) != x.rank:
         raise ShapeError(f"an element of {describe(x)} has {x.rank} indices, not {len(parts)}")
@@ -267,7 +267,7 @@ def _element(x: Array, index: Value) -> Array:
 @operator
 def read(x: Value, index: Value) -> Value:
     """One element, as a scalar."""
-    return plain(as_scalar(_element(array(x), index)))
+    return plain(as_scalar(element_at(array(x), index)))
 
 
 @operator
@@ -278,13 +278,13 @@ def write(x: Value, index: Value, value: Value, atomic: Value = None) -> Value:
     blocks may take too, and returns what the element held before. NaN passes through "max" and "min". Scalars
     are i64, so the upper half of u64 comes back negative.
     """
-    element = _element(writable(x), index)
+    element = element_at(writable(x), index)
     if (kind := _update_kind(atomic, element.dtype)) is None:
         write_to(element, value)
         return None
     old = Var("old", element.expr.dtype)
     current().emit(Update(element.expr, _written(element, value, ()), kind, old=old))
-    return plain(scalar.cast(old, f64 if old.dtype.is_float else bool_ if old.dtype is bool_ else i64))
+    return plain(scalar.widened(old))
 
 
 def writable(value: Value) -> Array:

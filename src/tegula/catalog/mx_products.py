@@ -21,6 +21,7 @@ from tegula.catalog.values import (
     operator,
     require_space,
     result,
+    rounded,
 )
 from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
@@ -72,7 +73,7 @@ def _scaled(data: Value, scales: Value, axis: int) -> _Scaled:
     if x.rank != factors.rank or x.rank < -axis:
         raise ShapeError(f"{describe(factors)} cannot hold the scales of {describe(x)}", "give both the same axes")
     x, axis = x if element is x.dtype else repacked(x, element), x.rank + axis
-    x = x if x.expr.dtype is element else result(scalar.cast(x.expr, element), element, x.axes, x.is_tile)
+    x = rounded(x)
     wanted = arrays.replaced(x.axes, axis, counted_in(x.axes[axis], BLOCK))
     joint, agree = zip(*(meet(own, other, broadcast=False) for own, other in zip(wanted, factors.axes)))
     message = f"data of shape {braces(wanted)} needs scales of shape {braces(wanted)}, not {braces(wanted)}"

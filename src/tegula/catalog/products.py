@@ -26,6 +26,7 @@ from tegula.catalog.values import (
     require_length,
     require_space,
     result,
+    rounded,
     unit,
 )
 from tegula.ir import arrays, scalar
@@ -41,8 +42,7 @@ def _matrix(value: Value, transposed: Value, side: int) -> Array:
     if not x.rank:
         raise ShapeError(f"an operand of a product needs at least one axis, but it is {describe(x)}", "use *")
     require_space(x, Mem.Right if side else Mem.Left, f"the {'right' if side else 'left'} operand")
-    if x.expr.dtype is not x.dtype:
-        x = result(scalar.cast(x.expr, x.dtype), x.dtype, x.axes, x.is_tile)
+    x = rounded(x)
     if x.rank == 1:
         return x.viewed([x.axes[0], unit(x.is_tile)] if side else [unit(x.is_tile), x.axes[0]], [AXES[1 - side]])
     return transpose(x) if constant_flag(transposed, "a_trans or b_trans") else x

@@ -17,8 +17,8 @@ from tegula.catalog.values import (
     Value,
     array,
     axis_number,
+    axis_numbers,
     constant_flag,
-    items,
     named_operator,
     operator,
     require_length,
@@ -39,7 +39,7 @@ _LONG = 16 * _STRETCHES**2  # an axis whose stretches overlap by a sixteenth at 
 
 
 def _reduced_axes(x: Array, axis: Value) -> tuple[int, ...]:
-    numbers = range(x.rank) if axis is None else [axis_number(x, item) for item in items(axis, "axis")]
+    numbers = axis_numbers(x, axis)
     if len(set(numbers)) != len(numbers):
         raise ShapeError(f"an axis is repeated in {list(numbers)}")
     for number in numbers:

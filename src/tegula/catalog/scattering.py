@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tegula.catalog.broadcast import joint_axes, spread
+from tegula.catalog.broadcast import spread
+from tegula.catalog.gathering import other_axes
 from tegula.catalog.indexing import writable, write_rows, written_along
 from tegula.catalog.values import Array, Value, array, axis_number, describe, operator
 from tegula.types.dtypes import bool_
@@ -20,7 +21,7 @@ def scatter(x: Value, index: Value, src: Value, axis: Value = -1) -> Array:
     number = axis_number(array(x), axis)
     if array(index, "the index").rank != x.rank:
         raise ShapeError(f"the index must have as many axes as {describe(x)}", "use tg.scatter_update for whole rows")
-    axes = list(joint_axes([[*y.axes[:number], *y.axes[number + 1 :]] for y in (x, index)], "the other axes"))
+    axes = other_axes(x, index, number)
     axes.insert(number, x.axes[number])
     return written_along(Array(spread(x, axes), x.dtype, tuple(axes), x.is_tile), index, src, number)
 

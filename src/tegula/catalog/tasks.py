@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from tegula.catalog.values import Array, Value, array, as_integer, checked_sizes
 from tegula.ir import arrays, output, scalar
 from tegula.ir.builder import current
 from tegula.ir.chains import chained
-from tegula.ir.expr import FALSE, ONE, Buffer, Expr, Shape, Var, index_var
+from tegula.ir.expr import ONE, Buffer, Shape, Var, index_var
 from tegula.ir.output import dump_to
 from tegula.ir.stmt import Print, Region, Task, needed
 from tegula.types.errors import ArgumentError, CompileError, DTypeError, Error
@@ -56,7 +55,7 @@ NO_TASK = TaskId(-1)
 
 def names_a_task(value: TaskId | TaskSet) -> Value:
     """Whether this is more than `None`, or than an empty list."""
-    return plain(functools.reduce(Expr.__or__, [number >= 0 for number in _dependencies(value)], FALSE))
+    return plain(scalar.some([number >= 0 for number in _dependencies(value)]))
 
 
 @dataclass(frozen=True, eq=False)

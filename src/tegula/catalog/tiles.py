@@ -16,7 +16,7 @@ from tegula.catalog.values import (
     Value,
     array,
     as_integer,
-    axis_number,
+    axis_numbers,
     braces,
     capacities,
     checked_sizes,
@@ -114,7 +114,7 @@ def _filled(x: Array, value: Expr, axes: Sequence[Axis]) -> Expr:
 def fillpad(tile: Value, value: Value, axis: Value = None) -> Array:
     """Fills what is not valid with `value`, along an axis, several or all, and makes it valid."""
     x = array(tile)
-    chosen = range(x.rank) if axis is None else [axis_number(x, each) for each in items(axis, "axis")]
+    chosen = axis_numbers(x, axis)
     return _fill(x, value, [_whole(own) if k in chosen else own for k, own in enumerate(x.axes)])
 
 

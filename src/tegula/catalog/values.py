@@ -198,6 +198,11 @@ def is_single(value: Value) -> bool:
     return is_scalar(value) or (isinstance(value, Array) and not value.rank)
 
 
+def rounded(x: Array) -> Array:
+    """With just the bits of its dtype, which arithmetic on narrow types does not keep to."""
+    return x if x.expr.dtype is x.dtype else result(scalar.cast(x.expr, x.dtype), x.dtype, x.axes, x.is_tile)
+
+
 def plain(expr: Expr) -> Value:
     """A scalar as a program holds it: a Python number if it is known."""
     if expr.value is not None:
@@ -214,7 +219,7 @@ def as_scalar(value: Value, role: str = "the operand") -> Expr:
         element = current().let(element) if element.buffers else element
         if value.dtype is u64:
             current().check(element <= i64.high, DTypeError, "{} does not fit a scalar, which is an i64", element)
-        return scalar.cast(element, f64 if value.dtype.is_float else bool_ if value.dtype is bool_ else i64)
+        return scalar.widened(element)
     if isinstance(value, Expr):
         return value
     if isinstance(value, float | bool):
@@ -283,6 +288,11 @@ def axis_number(x: Array, axis: Value) -> int:
     if not -x.rank <= number < x.rank:
         raise ShapeError(f"axis {number} does not exist in {describe(x)}")
     return number % x.rank
+
+
+def axis_numbers(x: Array, axis: Value) -> Sequence[int]:
+    """One axis, several, or with `None` all."""
+    return range(x.rank) if axis is None else [axis_number(x, item) for item in items(axis, "axis")]
 
 
 def check_rank(rank: int) -> None:

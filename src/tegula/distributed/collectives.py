@@ -30,7 +30,7 @@ from tegula.distributed.jobs import job
 from tegula.distributed.places import operator
 from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
-from tegula.ir.expr import AXES, ONE, ZERO, Expr, Shape, const
+from tegula.ir.expr import ONE, ZERO, Expr, Shape, const
 from tegula.ir.ranks import Meet
 from tegula.types.dtypes import DType, bool_, i64, require_numbers
 from tegula.types.errors import CompileError, ShapeError
@@ -65,13 +65,7 @@ def _arithmetic(op: ReduceOp, dtype: DType) -> algorithms.Rule:
 
 def _in_line(x: Expr) -> Expr | None:
     """A view of memory as one axis, if its strides allow."""
-    long = [axis for axis, size in enumerate(x.shape) if size.value != 1]
-    if not arrays.is_memory(x):
-        return None
-    if (merged := arrays.merged(x, long, current().assumptions.decide) if long[1:] else x) is None:
-        return None
-    along = [AXES[0] if [axis] == long[-1:] else ZERO for axis in range(len(x.shape))]
-    return arrays.view(merged, (scalar.product(x.shape),), along)
+    return arrays.in_line(x, current().assumptions.decide) if arrays.is_memory(x) else None
 
 
 def _dense(x: Expr) -> Expr:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from tegula.catalog import tasks, tiles
 from tegula.catalog.broadcast import number_as, spread_into
-from tegula.catalog.indexing import checked_index, converted, writable, write_to
+from tegula.catalog.indexing import converted, element_at, writable, write_to
 from tegula.catalog.values import (
     Array,
     Value,
@@ -19,7 +19,6 @@ from tegula.catalog.values import (
     capacities,
     describe,
     is_scalar,
-    items,
     plain,
     tensor,
 )
@@ -270,9 +269,7 @@ def _signal(signals: Value, offsets: Value) -> Array:
         message, hint = "there are {} signals here, and no offsets to choose one", "pass offsets=[i]"
         current().check(scalar.eq(count := scalar.product(x.extents), 1), ShapeError, message, count, hint=hint)
         return x.viewed([], [ZERO] * x.rank)
-    if len(index := items(offsets, "the offsets")) != x.rank:
-        raise ShapeError(f"an element of {describe(x)} has {x.rank} offsets, not {len(index)}")
-    return x.viewed([], [checked_index(at, size, k) for k, (at, size) in enumerate(zip(index, x.extents))])
+    return element_at(x, offsets)
 
 
 def _amount(value: Value, signal: Array) -> Expr:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tegula.catalog.formats import repacked
 from tegula.catalog.indexing import converted
 from tegula.catalog.values import Array, Value, as_scalar, braces, describe, is_scalar, plain, result
-from tegula.frontend.objects import Record, Unusable, class_of, parts, refilled
+from tegula.frontend.objects import Record, Unusable, class_of, parts, with_parts
 from tegula.frontend.symbols import Symbols
 from tegula.frontend.traits import laid_out, rearranged
 from tegula.ir import scalar
@@ -53,7 +53,7 @@ def mapped(visit: Visit, name: str, value: Value, annotation: object, passing: P
     else:
         hints = {f"{name}[{at}]": hint for at, hint in enumerate(item_annotations(wanted.base, len(held), name))}
     made = [mapped(visit, key, item, hint, wanted.passing) for item, (key, hint) in zip(held, hints.items())]
-    return value if all(new is old for new, old in zip(made, held)) else refilled(value, made)
+    return with_parts(value, held, made)
 
 
 class Contract:

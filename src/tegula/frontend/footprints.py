@@ -6,7 +6,6 @@ Views of one shape leave it two choices at most for each, and views of different
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,7 +28,7 @@ class _Footprint(NamedTuple):
 
 
 def _footprint(x: Expr, unit: int) -> _Footprint:
-    """In `unit`s of bits. A bit view of rows with gaps counts as those rows."""
+    """In `unit`s of bits. Where the width changes along an axis that is not the root's last, whole rows count."""
     source, indices = arrays.unview(x)
     run = [(ONE, const(x.dtype.width // unit))]
     if source.op != "retyped":
@@ -38,6 +37,8 @@ def _footprint(x: Expr, unit: int) -> _Footprint:
     root, first, moves = _footprint(inner := source.args[0], unit)
     *outer, (step, count), inner_run = moves
     start = sum((index * stride for index, (stride, _) in zip(indices, outer)), first)
+    if x.dtype.width == inner.dtype.width:
+        return _along(root, start + indices[-1] * step, x.shape, run)
     if step.value == inner.dtype.width // unit or count is ONE:
         return _along(root, start + indices[-1] * (x.dtype.width // unit), x.shape, run)
     return _along(root, start, x.shape, [(step, count), inner_run])
@@ -58,7 +59,7 @@ def _choices(root: Expr) -> list[tuple[Expr, Expr]]:
 
 def _are_one(a: Expr, b: Expr) -> Expr:
     both = (here & there for x, here in _choices(a) for y, there in _choices(b) if x is y)
-    return TRUE if a is b else functools.reduce(Expr.__or__, both, FALSE)
+    return TRUE if a is b else scalar.some(both)
 
 
 def search(builder: Builder, a: Expr, b: Expr, possible: Expr, found: Callable[[Expr], None]) -> None:

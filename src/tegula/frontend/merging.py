@@ -19,7 +19,7 @@ from tegula.catalog.values import (
     stretching,
     tensor,
 )
-from tegula.frontend.objects import Unusable, is_opaque, layout, leaves, parts, refilled
+from tegula.frontend.objects import Unusable, is_opaque, layout, leaves, parts, with_parts
 from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
 from tegula.ir.expr import TRUE, Buffer, Expr, Shape, Var, const
@@ -71,7 +71,7 @@ class Merge:
         if (held := parts(a)) is not None and layout(a) == layout(b):
             widened = list(map(self.widen, held, parts(b) or ()))
             unusable = next((part for part in widened if isinstance(part, Unusable)), None)
-            return unusable or (a if all(new is old for new, old in zip(widened, held)) else refilled(a, widened))
+            return unusable or with_parts(a, held, widened)
         return a if a is b or (isinstance(a, str) and a == b) else _differs(a, b)
 
     def introduce(self, value: Value) -> Value:
@@ -179,7 +179,7 @@ def renamed(value: Value, mapping: dict[Expr, Expr]) -> Value:
         return replace(value, expr=renamed(value.expr, mapping), axes=tuple(axes), phase=renamed(value.phase, mapping))
     held = parts(value) or []
     changed = [renamed(part, mapping) for part in held]
-    return value if all(new is old for new, old in zip(changed, held)) else refilled(value, changed)
+    return with_parts(value, held, changed)
 
 
 def _padded(value: Value, like: Value) -> Value:

@@ -128,6 +128,11 @@ def layout(value: Value) -> object:
     return class_of(value), len(parts(value) or ())
 
 
+def with_parts(container: Value, old: Iterable[Value], new: list[Value]) -> Value:
+    """The container itself, unless a part has changed."""
+    return container if all(a is b for a, b in zip(new, old)) else refilled(container, new)
+
+
 def refilled(container: Value, items: Iterable[Value]) -> Value:
     """A container of the same kind, with other parts."""
     if isinstance(container, Record):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tegula.ir import arrays
-from tegula.ir.expr import AXES, ZERO, Buffer, Expr, Shape, Var, nodes
+from tegula.ir.expr import AXES, ZERO, Expr, Shape, Var, nodes
 from tegula.ir.repeats import division
 from tegula.types import limits
 
@@ -31,6 +31,11 @@ class Access(NamedTuple):
     position: Shape
     space: tuple[tuple[Expr, Expr], ...]
     role: Role
+
+    @property
+    def is_once(self) -> bool:
+        """Whether the position moves with every loop, so that no element is visited twice."""
+        return all(any(var in entry.free for entry in self.position) for var, _ in self.space)
 
 
 _INNER: dict[int, Var] = {}
@@ -115,11 +120,6 @@ def starts(concat: Expr) -> list[Expr]:
     return found
 
 
-def is_source(expr: Expr) -> bool:
-    """Whether `expr` is memory that views index into."""
-    return isinstance(expr, Buffer) or expr.op in ("flat", "pick")
-
-
 def follows(index: Shape, axis: Expr) -> tuple[int, Expr] | None:
     """The one entry of `index` that is `axis` plus a fixed offset: its place, and the offset."""
     places = [place for place, entry in enumerate(index) if axis in entry.free]
@@ -131,7 +131,7 @@ def follows(index: Shape, axis: Expr) -> tuple[int, Expr] | None:
 def varies(x: Expr, axis: int) -> bool:
     """Whether elements of `x` can differ along an axis."""
     for part, (position, _, _) in reached(x, everywhere(x.shape)):
-        formulas = arrays.at(part.args, position) if part.op == "fill" else position if is_source(part) else ()
+        formulas = arrays.at(part.args, position) if part.op == "fill" else position if arrays.is_source(part) else ()
         if any(AXES[axis] in formula.free for formula in formulas):
             return True
     return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from tegula.ir import polynomial, scalar
@@ -206,11 +206,25 @@ def merged(x: Expr, axes: Sequence[int], decide: Callable[[Expr], bool | None]) 
     return view(flat(root), x.shape, [offset]) if decide(is_dense(root)) else None
 
 
+def in_line(x: Expr, decide: Callable[[Expr], bool | None]) -> Expr | None:
+    """`x` as one axis, if that takes no copy."""
+    long = [axis for axis, size in enumerate(x.shape) if size.value != 1]
+    if (whole := merged(x, long, decide) if long[1:] else x) is None:
+        return None
+    along = [AXES[0] if [axis] == long[-1:] else ZERO for axis in range(len(x.shape))]
+    return view(whole, (scalar.product(x.shape),), along)
+
+
 def members(source: Expr) -> list[Buffer]:
     """The buffers that a buffer, a pick, or the flat form of one can stand for."""
     if source.op == "flat":
         return members(source.args[0])
     return [member for member in (source, *source.args) if isinstance(member, Buffer)]
+
+
+def members_under(exprs: Iterable[Expr], *ops: str) -> set[Buffer]:
+    """The buffers that expressions use in one of the forms "flat" and "pick"."""
+    return {member for part in nodes(exprs) if part.op in ops for member in members(part)}
 
 
 def replaced(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
@@ -256,10 +270,14 @@ def unview(x: Expr) -> tuple[Expr, Shape]:
     return (x.args[0], x.args[1:]) if x.op == "view" else (x, positions(x.shape))
 
 
+def is_source(expr: Expr) -> bool:
+    """Whether `expr` is memory that views index into."""
+    return isinstance(expr, Buffer) or expr.op in ("flat", "pick")
+
+
 def is_memory(x: Expr) -> bool:
     """Whether `x` is a view of memory, so that it has addresses and can be stored to."""
-    source = x.args[0] if x.op == "view" else x
-    return isinstance(source, Buffer) or source.op in ("flat", "pick")
+    return is_source(x.args[0] if x.op == "view" else x)
 
 
 def is_array(x: Expr) -> bool:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tegula.ir import polynomial, scalar
+from tegula.ir import scalar
 from tegula.ir.arrays import substitute
+from tegula.ir.ceilings import Ceilings
 from tegula.ir.expr import Expr, Var, const
 
 
@@ -66,18 +67,7 @@ class Assumptions:
 
     def ceiling(self, expr: Expr) -> Expr:
         """An upper bound of an integer that depends on the arguments' sizes alone."""
-        if self.knows(expr):
-            return expr
-        if expr.op in ("min", "max", "select"):
-            return scalar.apply("min" if expr.op == "min" else "max", *map(self.ceiling, expr.args[-2:]))
-        if expr.op == "floordiv" and expr.args[1].lo > 0:
-            return scalar.maximum(self.ceiling(expr.args[0]), 0) // expr.args[1].lo
-        if expr.op == "poly" and polynomial.is_exact(expr):
-            terms = polynomial.terms(expr)
-            known = {factors: scale for factors, scale in terms.items() if all(map(self.knows, factors))}
-            _, most = polynomial.bounds({factors: scale for factors, scale in terms.items() if factors not in known})
-            return polynomial.total(polynomial.added(known, {(): most}))
-        return const(expr.hi)
+        return Ceilings(self.knows, {}).of(expr)
 
     def _narrow(self, condition: Expr, holds: bool) -> None:
         if condition.op == "eq" and holds:

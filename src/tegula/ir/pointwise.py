@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterable
 
 from tegula.ir import arrays
-from tegula.ir.accesses import Role, everywhere, is_source, reached
+from tegula.ir.accesses import Role, everywhere, reached
 from tegula.ir.expr import Buffer, Expr, Shape
 from tegula.ir.stmt import Check, Let, Loop, Region, Stmt, Store
 
@@ -40,7 +40,7 @@ def places(stmts: Iterable[Stmt], deepest: Role = Role.ELEMENT) -> dict[Buffer, 
             source, formulas = arrays.unview(target)
             touched = [(source, (source, arrays.at(formulas, everywhere(value.shape).position)))]
             for part, (position, _, role) in reached(swept(value), own):
-                if is_source(part) and role is not Role.STORED:
+                if arrays.is_source(part) and role is not Role.STORED:
                     touched.append((part, (part, position) if role <= deepest else None))
         for part, place in touched:
             for buffer in part.buffers:

@@ -16,6 +16,11 @@ _INFIX |= {"xor": "^", "shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "
 _LONG = 60  # an expression of more characters gets a line and a name of its own
 
 
+def sum_of_products(poly: Expr, factors: list[str]) -> str:
+    terms = [[str(scale)] * (scale != 1 or not at) + [factors[k] for k in at] for at, scale in poly.attr]
+    return "(" + " + ".join("*".join(term) for term in reversed(terms)) + ")"
+
+
 class Printer:
     """Names variables in the order in which they appear."""
 
@@ -48,8 +53,7 @@ class Printer:
             return f"{expr.value}" + ("" if expr.dtype.name in ("i64", "bool") else f":{expr.dtype}")
         args = [self.expr(arg) for arg in expr.args]
         if expr.op == "poly":
-            terms = [[str(scale)] * (scale != 1 or not at) + [args[k] for k in at] for at, scale in expr.attr]
-            return "(" + " + ".join("*".join(term) for term in reversed(terms)) + ")"
+            return sum_of_products(expr, args)
         if expr.op in _INFIX:
             return f"({args[0]} {_INFIX[expr.op]} {args[1]})"
         if expr.op == "view":

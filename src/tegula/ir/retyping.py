@@ -31,11 +31,8 @@ def merged(x: Expr, axes: Sequence[int], decide: Callable[[Expr], bool | None]) 
     steps = [polynomial.coefficient(offset, AXES[k]) or ZERO for k in axes]
     if not all(decide(scalar.eq(outer, inner * x.shape[k])) for outer, inner, k in zip(steps, steps[1:], axes[1:])):
         return None
-    long = [k for k, size in enumerate(source.shape) if size.value != 1]
-    if (whole := arrays.merged(source, long, decide) if long[1:] else source) is None:
+    if (line := arrays.in_line(source, decide)) is None:
         return None
-    along = [AXES[0] if [k] == long[-1:] else ZERO for k in range(len(source.shape))]
-    line = arrays.view(whole, (scalar.product(source.shape),), along)
     return arrays.view(retyped(line, x.dtype, (scalar.product(root.shape),)), x.shape, [offset])
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from tegula.ir import polynomial, semantics
 from tegula.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Operand, const, node
 from tegula.ir.polynomial import proves_le, terms, total
-from tegula.types.dtypes import DType, bf16, bool_, f4e2m1x2, f8e8m0, i64, require_numbers
+from tegula.types.dtypes import DType, bf16, bool_, f4e2m1x2, f8e8m0, f64, i64, require_numbers, u64
 
 _MOST_TERMS = 24  # products of sums are left unexpanded past this
 _MOST_FACTORS = 8
@@ -61,6 +61,16 @@ def bitcast(x: Expr, dtype: DType) -> Expr:
     return x if x.dtype is dtype else node("bitcast", (x,), dtype, x.shape)
 
 
+def widened(x: Expr) -> Expr:
+    """As a program's scalar: a bool, an i64 or an f64."""
+    return cast(x, f64 if x.dtype.is_float else bool_ if x.dtype is bool_ else i64)
+
+
+def reported(x: Expr) -> Expr:
+    """In one of the types in which compiled code hands a value to a message."""
+    return x if x.dtype is u64 else widened(x)
+
+
 def is_elementwise(expr: Expr) -> bool:
     return expr.op in semantics.ELEMENTWISE or expr.op in ("cast", "bitcast")
 
@@ -100,6 +110,10 @@ def product(factors: Iterable[Expr]) -> Expr:
 
 def every(conditions: Iterable[Expr]) -> Expr:
     return functools.reduce(Expr.__and__, conditions, TRUE)
+
+
+def some(conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(Expr.__or__, conditions, FALSE)
 
 
 def _fold(op: str, dtype: DType, args: tuple[Expr, ...]) -> Expr:

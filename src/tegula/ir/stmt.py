@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from tegula.ir.assumptions import Assumptions
 from tegula.ir.expr import FALSE, Buffer, Expr, Shape, Var
@@ -56,8 +57,9 @@ class Stmt:
     def replace(self, **changes: Any) -> Any:
         return dataclasses.replace(self, **changes)
 
-    def with_regions(self, change: Callable[[Region], Region]) -> Any:
-        return self.replace(**{name: change(getattr(self, name)) for name in self.REGIONS})
+    def with_regions(self, change: Callable[..., Region], *more: Any) -> Self:
+        changes: dict[str, Any] = {name: change(getattr(self, name), *more) for name in self.REGIONS}
+        return dataclasses.replace(self, **changes)
 
 
 @dataclass(eq=False)
@@ -278,6 +280,15 @@ def mentioned(stmt: Stmt) -> set[Var]:
     """The variables that `stmt` itself needs: in what it evaluates, and in the shapes that it defines."""
     exprs = evaluated(stmt) + [size for var in stmt.defines for size in var.shape]
     return set().union(*[expr.free for expr in exprs])
+
+
+def users_of(stmts: Iterable[Stmt]) -> dict[Expr, list[Stmt]]:
+    """The statements that mention each variable."""
+    users: dict[Expr, list[Stmt]] = collections.defaultdict(list)
+    for stmt in stmts:
+        for var in mentioned(stmt):
+            users[var].append(stmt)
+    return users
 
 
 def needed(body: list[Stmt]) -> set[Var]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from tegula.ir import arrays, pointwise, scalar
 from tegula.ir.builder import Builder
-from tegula.ir.expr import AXES, ONE, Buffer, Expr, Var, const, nodes
+from tegula.ir.expr import AXES, ONE, Buffer, Expr, Var, const
 from tegula.ir.prune import prune
 from tegula.ir.rewrite import Rewriter
 from tegula.ir.stmt import Function, Let, Loop, Region, Stmt, Store, Task, needed, walk, written
@@ -56,9 +56,8 @@ class _FreeInliner(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
         stmts = list(walk(function.body.body))
-        parts = nodes([expr for stmt in stmts for expr in stmt.uses])
         self._refs = written(stmts)
-        self._in_memory = {member for part in parts if part.op in ("flat", "pick") for member in arrays.members(part)}
+        self._in_memory = arrays.members_under((expr for stmt in stmts for expr in stmt.uses), "flat", "pick")
         self._free: dict[Expr, Expr] = {}
 
     def statement(self, stmt: Stmt) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
@@ -53,7 +52,7 @@ class Blocks:
             axes.append(((index * size, size if even else scalar.clamp(extent - index * size, 0, size)), index, count))
         window, numbers, counts = (tuple(axis[field] for axis in axes) for field in range(3))
         whole = [size > 0 for size, extent, span in zip(results, shape, window) if span is None or size is not extent]
-        if (exists := functools.reduce(Expr.__and__, whole, TRUE)) is not TRUE:  # if not, no block need run
+        if (exists := scalar.every(whole)) is not TRUE:  # if not, no block need run
             count = scalar.cast(exists, i64)
             task.indices, task.counts = (index_var("block", count), *task.indices), (count, *task.counts)
         return Grid(task, window, numbers, counts)  # type: ignore[arg-type]

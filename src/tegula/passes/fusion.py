@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tegula.ir import arrays, pointwise, scalar
-from tegula.ir.accesses import Access, Role, everywhere, is_source, operands, reached
+from tegula.ir.accesses import Access, Role, everywhere, operands, reached
 from tegula.ir.expr import Buffer, Expr, Shape, nodes
 from tegula.ir.rewrite import Rewriter
 from tegula.ir.stmt import Function, If, Let, Region, Stmt, Store, Task, Update, walk
@@ -48,7 +48,9 @@ class Use(NamedTuple):
 
 def is_free(value: Expr) -> bool:
     """Whether computing `value` again costs about as little as reading it."""
-    work = [part for part in nodes([value]) if arrays.is_array(part) and not (is_source(part) or part.op in _VIEWS)]
+    work = [
+        part for part in nodes([value]) if arrays.is_array(part) and not (arrays.is_source(part) or part.op in _VIEWS)
+    ]
     if not value.buffers:
         return len(work) <= 4 and all(scalar.is_elementwise(part) and part.op in _CHEAP for part in work)
     return all(part.op == "cast" and part.dtype.bits >= part.args[0].dtype.bits for part in work)
@@ -189,7 +191,7 @@ class Fuser(Rewriter):
         written = arrays.at(formulas, everywhere(root.shape).position)
         for part, access in reached(value, use.access):
             is_member = isinstance(part, Buffer) and access.role is Role.STORED  # of a pick, which is checked itself
-            overlaps = is_source(part) and not is_member and not root.stmt.writes.isdisjoint(part.buffers)
+            overlaps = arrays.is_source(part) and not is_member and not root.stmt.writes.isdisjoint(part.buffers)
             if overlaps and not (part is target and self.reads_own(root, access, written)):
                 return False
         return True
@@ -200,9 +202,9 @@ class Fuser(Rewriter):
 
     def admits(self, value: Expr, root: Root, accesses: list[Access]) -> bool:
         """Within a block, an array is fused if each of its elements is then computed just once."""
-        (index, space, role), *others = accesses
-        if others or not all(any(var in entry.free for entry in index) for var, _ in space):
+        if accesses[1:] or not accesses[0].is_once:
             return False
+        index, _, role = accesses[0]
         if value.op == "concat":
             return (
                 role <= Role.ELEMENT and not (root.concats or root.has_dot) and index == everywhere(root.shape).position

@@ -74,7 +74,7 @@ class _Stager:
             if isinstance(stmt, Check) and around:
                 self.passed[around[-1]].append(stmt.condition)
             inner = [*around, stmt] if isinstance(stmt, Loop) and stmt.stop is FALSE else []
-            new = stmt.replace(**{name: self.region(getattr(stmt, name), inner) for name in stmt.REGIONS})
+            new = stmt.with_regions(self.region, inner)
             if (load := _padded_load(stmt)) and (view := self._from_halo(load, around)):
                 new = stmt.replace(value=view, composite=None)
             body += (

@@ -13,7 +13,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from tegula.ir import arrays, scalar
-from tegula.ir.expr import AXES, Buffer, Expr, nodes
+from tegula.ir.expr import AXES, Buffer, Expr
 from tegula.ir.prune import prune
 from tegula.ir.rewrite import Rewriter
 from tegula.ir.stmt import Function, Let, Region, Stmt, Store, Task, walk, written
@@ -56,7 +56,7 @@ class _Orienter:
         elif isinstance(stmt, Let) and isinstance(stmt.var, Buffer) and stmt.value and stmt.var not in self.refs:
             yield from self._let(stmt, stmt.var, stmt.value)
         elif stmt.regions and not isinstance(stmt, Task):
-            yield stmt.replace(**{name: self.region(getattr(stmt, name)) for name in stmt.REGIONS})
+            yield stmt.with_regions(self.region)
         else:
             yield stmt
 
@@ -92,7 +92,7 @@ class _Orienter:
 
     def _may_lie_turned(self, result: Buffer) -> bool:
         exprs = [expr for stmt in walk(self.function.body.body) for expr in stmt.uses]
-        is_merged = any(part.op in ("flat", "pick") and result in part.free for part in nodes(exprs))
+        is_merged = result in arrays.members_under(exprs, "flat", "pick")
         return result in self.unmoved and not is_merged and all(map(self.function.assumptions.knows, result.shape))
 
     def _gather(self, stmt: Let, value: Expr) -> Iterator[Stmt]:

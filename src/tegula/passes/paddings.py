@@ -41,7 +41,4 @@ def _is_read_once(accesses: list[Access]) -> bool:
     slices = {access.position[0].value for access in accesses}
     if accesses[1:] and (None in slices or len(slices) < len(accesses)):
         return False
-    return all(
-        role in (Role.ELEMENT, Role.REDUCED) and all(any(var in entry.free for entry in index) for var, _ in space)
-        for index, space, role in accesses
-    )
+    return all(access.role in (Role.ELEMENT, Role.REDUCED) and access.is_once for access in accesses)

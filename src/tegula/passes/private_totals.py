@@ -89,10 +89,8 @@ class _Privatiser(Rewriter):
         first, end = (at * blocks // scalar.maximum(shares, 1) for at in (share, share + 1))
 
         def block(step: Expr) -> None:
-            rest = first + step
-            for index, count in reversed(list(zip(task.indices, task.counts))):
-                copier.emit(Let(copier.define(index), rest % scalar.maximum(count, 1)))
-                rest //= scalar.maximum(count, 1)
+            for index, value in zip(task.indices, arrays.unravel(first + step, task.counts)):
+                copier.emit(Let(copier.define(index), value))
             copier.inline(task.body)
 
         copier.loop(scalar.maximum(end - first, 0), block)

@@ -42,13 +42,12 @@ class _Raiser(Rewriter):
     def statement(self, stmt: Stmt) -> None:
         loop = self.rewritten(stmt)
         found = self._raised(stmt, loop) if isinstance(stmt, Loop) and loop.stop is FALSE else {}
-        condition = functools.reduce(Expr.__and__, [each.condition for each in found.values()], TRUE)
-        has_checks = any(isinstance(inner, Check) for inner in walk([loop]) if found)
+        condition = scalar.every([each.condition for each in found.values()])
         if holds := self.assumptions.decide(condition):
             self.emit(loop)  # it stays for its checks; pruning removes the rest
             for number, each in found.items():
                 self._replace(stmt.defines[number], loop, number, each.product)
-        elif holds is None and len(found) == len(loop.params) and not has_checks:
+        elif holds is None and len(found) == len(loop.params) and not any(isinstance(s, Check) for s in walk([loop])):
             results = tuple(Buffer("r", result.dtype, result.shape) for result in loop.results)
             raised = Region([], tuple(each.product for each in found.values()))
             self.emit(If(condition & (loop.count > 0), raised, Region([loop], loop.results), results))

@@ -18,6 +18,7 @@ from tegula.ir.prune import prune
 from tegula.ir.stmt import Function, Let, Region, Stmt, Store, Task, mentioned, walk, written
 from tegula.passes.fusion import is_elementwise
 from tegula.passes.stencils import boxes_of, cross_rows
+from tegula.schedule.layout import long_axes
 
 _MOST_OPERATIONS = 8
 _MOST_STREAMS = 2  # arrays of the full size that the operand of a total may read
@@ -89,7 +90,7 @@ def _is_cheap(x: Expr) -> bool:
 
 
 def _streams(x: Expr) -> int:
-    long = [axis for axis, size in enumerate(x.shape) if size.hi > 1]
+    long = long_axes(x.shape)
     return sum(all(varies(leaf, axis) for axis in long) for leaf in arrays.leaves(x))
 
 
@@ -112,7 +113,7 @@ class _Recomputer:
                     value = _written_out(value, cheap)
                     cheap.update({stmt.var: value} if _is_cheap(value) else {})
             elif not isinstance(stmt, Task):
-                stmt = stmt.replace(**{name: self.region(getattr(stmt, name)) for name in stmt.REGIONS})
+                stmt = stmt.with_regions(self.region)
             if changed := written([stmt]):
                 cheap = {var: value for var, value in cheap.items() if changed.isdisjoint(value.free)}
             body.append(stmt)

@@ -7,7 +7,6 @@ The reshape that remains is then part of a store, and needs no memory.
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from tegula.ir import arrays, scalar
 from tegula.ir.assumptions import Assumptions
 from tegula.ir.expr import AXES, ONE, ZERO, Buffer, Expr, Shape, nodes
 from tegula.ir.prune import prune
-from tegula.ir.stmt import Function, Let, Region, Stmt, Store, mentioned, walk, written
+from tegula.ir.stmt import Function, Let, Region, Stmt, Store, users_of, walk, written
 from tegula.passes.fusion import is_plain
 from tegula.passes.results import is_reshape
 from tegula.types import limits
@@ -47,20 +46,13 @@ class _Postponer:
         self.refs, self.yields = written(body), function.body.yields
         self.computed = {stmt.var for stmt in body if isinstance(stmt, Let) and stmt.value} - self.refs - {*self.yields}
         self.split: dict[Expr, tuple[Expr, _Split]] = {}  # each array that has been computed in a split shape
-        self.users: dict[Expr, list[Stmt]] = collections.defaultdict(list)
+        self.users = users_of(walk(body))
         self.stored: set[Expr] = set()  # the arrays that lead to nothing but stores and results, element by element
         outermost = set(body)
-        for stmt in reversed(list(walk(body))):
-            if (
-                stmt in outermost
-                and is_plain(stmt)
-                and stmt.uses[0].op != "reduce"
-                and (var := stmt.defines[0]) not in self.refs
-            ):
+        for stmt in filter(is_plain, reversed(body)):
+            if stmt.uses[0].op != "reduce" and (var := stmt.defines[0]) not in self.refs:
                 is_stored = all(user in outermost and self._passes_on(user, var) for user in self.users[var])
                 self.stored.update([var] * is_stored)
-            for var in mentioned(stmt):
-                self.users[var].append(stmt)
 
     def _passes_on(self, user: Stmt, var: Expr) -> bool:
         if isinstance(user, Store):

@@ -92,7 +92,7 @@ def _in_every_step(condition: Expr, loop: Loop) -> Expr:
     if loop.index not in condition.free:
         return condition
     if condition.op == "and":
-        return functools.reduce(Expr.__and__, [_in_every_step(part, loop) for part in condition.args])
+        return scalar.every([_in_every_step(part, loop) for part in condition.args])
     if condition.op not in ("lt", "le"):
         raise _DependentError
 
@@ -108,7 +108,7 @@ def _in_every_step(condition: Expr, loop: Loop) -> Expr:
                 raise _DependentError
             low, high = ends(side)[:: 1 if slope.value > 0 else -1]
             conditions += [low <= high, loop.count <= i64.high // abs(slope.value)]
-    return functools.reduce(Expr.__and__, conditions)
+    return scalar.every(conditions)
 
 
 def _require_independence(stores: list[Store], loop: Loop) -> None:

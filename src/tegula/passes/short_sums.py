@@ -7,7 +7,6 @@ Such an array has no layout but the one that the compiler gives it, and its oper
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -15,9 +14,9 @@ from tegula.ir import arrays, pointwise, scalar
 from tegula.ir.accesses import follows, varies
 from tegula.ir.expr import AXES, Buffer, Expr
 from tegula.ir.prune import prune
-from tegula.ir.stmt import Function, Let, Region, Stmt, Store, mentioned, walk, written
+from tegula.ir.stmt import Function, Let, Region, Stmt, Store, users_of, walk, written
 from tegula.passes.fusion import is_plain
-from tegula.schedule.layout import is_contiguous, last_long_axis
+from tegula.schedule.layout import is_contiguous, last_long_axis, long_axes
 
 _SHORT = 32  # elements of a row that leaves lanes empty, or takes longer to fold than to compute
 _LONG = 64
@@ -47,7 +46,7 @@ class _Turner:
         self.turned: set[Expr] = set()
         self.reduced: set[Expr] = set()  # arrays that end in nothing but reductions
         self.summed: set[Expr] = set()  # those that end in one along their rows
-        users: dict[Expr, list[Stmt]] = collections.defaultdict(list)
+        users = users_of(stmts)
         for stmt in reversed(stmts):
             if is_plain(stmt) and (var := stmt.defines[0]) not in self.refs and var not in function.body.yields:
                 own = [user for user in users[var] if is_plain(user)]
@@ -57,19 +56,13 @@ class _Turner:
                     self.reduced.add(var)
                 if any(_sums_rows(user) or user.defines[0] in self.summed for user in own):
                     self.summed.add(var)
-            for var in mentioned(stmt):
-                users[var].append(stmt)
 
     def region(self, region: Region) -> Region:
         return Region([new for stmt in region.body for new in self._statement(stmt)], region.yields)
 
     def _statement(self, stmt: Stmt) -> Iterator[Stmt]:
         if not is_plain(stmt) or (var := stmt.defines[0]) in self.refs:
-            yield (
-                stmt.replace(**{name: self.region(getattr(stmt, name)) for name in stmt.REGIONS})
-                if stmt.regions
-                else stmt
-            )
+            yield (stmt.with_regions(self.region) if stmt.regions else stmt)
             return
         value = stmt.uses[0]
         x = pointwise.swept(value)
@@ -98,7 +91,7 @@ class _Turner:
         return None
 
     def _long_axis(self, x: Expr) -> int | None:
-        *others, last = [axis for axis, size in enumerate(x.shape) if size.hi > 1] or [0]
+        *others, last = long_axes(x.shape) or [0]
         leaves = [self._seen(leaf) for leaf in arrays.leaves(x)]
         if any(all(varies(leaf, axis) for axis in (*others, last)) for leaf in leaves):
             return None

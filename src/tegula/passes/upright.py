@@ -23,8 +23,7 @@ _SHORTEST_ROW = 16  # elements, either way, which fill a square of registers
 
 def copy_upright(function: Function) -> Function:
     stmts = list(walk(function.body.body))
-    parts = nodes([expr for stmt in stmts for expr in stmt.uses])
-    merged = {member for part in parts if part.op in ("flat", "pick") for member in arrays.members(part)}
+    merged = arrays.members_under((expr for stmt in stmts for expr in stmt.uses), "flat", "pick")
     sources = set(function.params) - written(stmts) - merged
     chosen = {task: _badly_read(task, sources, function.assumptions) for task in stmts if isinstance(task, Task)}
     copies: dict[Expr, Buffer] = {

@@ -80,7 +80,7 @@ def _arranged(region: Region, carried: set[Var]) -> Region:
                 flush()
             elif after:
                 after.update(dict.fromkeys(stmt.defines, max((after.get(var, 0) for var in needed([stmt])), default=0)))
-            done.append(stmt.replace(**{name: _arranged(getattr(stmt, name), carried) for name in stmt.REGIONS}))
+            done.append(stmt.with_regions(_arranged, carried))
     flush()
     return Region(done, region.yields)
 

@@ -6,12 +6,10 @@ nothing uses those results, as when a store cuts them off.
 
 from __future__ import annotations
 
-import collections
-
 from tegula.ir import arrays, pointwise, scalar
 from tegula.ir.expr import TRUE, Expr, Shape, nodes
 from tegula.ir.paddings import padded_memory, padded_part
-from tegula.ir.stmt import Function, Let, Stmt, mentioned, walk, written
+from tegula.ir.stmt import Function, Let, Stmt, users_of, walk, written
 
 
 def unpadded(x: Expr) -> tuple[Expr, Expr]:
@@ -37,10 +35,7 @@ class UsedCorners:
         self._refs = written(stmts) | set(function.body.yields)
         self._time = {stmt: time for time, stmt in enumerate(stmts)}
         self._defined = {var: self._time[stmt] for stmt in stmts for var in stmt.binds + stmt.defines}
-        self._users: dict[Expr, list[Stmt]] = collections.defaultdict(list)
-        for stmt in stmts:
-            for var in mentioned(stmt):
-                self._users[var].append(stmt)
+        self._users = users_of(stmts)
 
     def of(self, result: Expr, stmt: Stmt) -> Shape:
         """The leading corner of a statement's result past which nothing is used, in sizes known before it."""

@@ -67,7 +67,7 @@ def check_reach(pointer: Pointer, shape: Shape, strides: Shape, what: str) -> No
     may_wrap = start.hi + sum(n.hi * stride.hi for n, stride in zip(shape, strides)) > i64.high
     wide = functools.partial(scalar.cast, dtype=f64 if may_wrap else i64)  # f64 is exact for all that lies inside
     last = sum((wide(n - 1) * wide(stride) for n, stride in zip(shape, strides)), wide(start))
-    fits = functools.reduce(Expr.__or__, [scalar.eq(n, 0) for n in shape], (start >= 0) & (last < wide(size)))
+    fits = scalar.some([(start >= 0) & (last < wide(size)), *(scalar.eq(n, 0) for n in shape)])
     owner = "tile buffer" if pointer.is_on_chip else "tensor"
     message = (
         f"{what} of shape {braces(shape)} and strides {braces(strides)}, at element {{}}, overruns a {owner} of {{}}"

@@ -20,7 +20,7 @@ from tegula.ir.stmt import Let, Loop
 from tegula.pto import arithmetic, bridge, buffers, pointers, tiles, vectors, views
 from tegula.pto.buffers import TileBuffer
 from tegula.pto.syntax import Kernel, Operation, Text, Type, shown
-from tegula.types.dtypes import DType, bool_, f64, i64
+from tegula.types.dtypes import DType, bool_, i64
 from tegula.types.errors import CompileError, DomainError, DTypeError
 
 _KINDS = {Expr: "scalar", pointers.Pointer: "pointer", views.TensorView: "view", TileBuffer: "tile"}
@@ -39,7 +39,7 @@ def _as_value(x: Value) -> Value:
     """A scalar of the file as a program's scalar. Anything else stays as it is."""
     if not isinstance(x, Expr):
         return x
-    return plain(scalar.cast(x, f64 if x.dtype.is_float else bool_ if x.dtype is bool_ else i64))
+    return plain(scalar.widened(x))
 
 
 def _dtype(x: Value) -> DType:

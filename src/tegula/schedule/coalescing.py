@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tegula.ir import arrays, polynomial, scalar
-from tegula.ir.accesses import Role, contains, everywhere, is_source, reached
+from tegula.ir.accesses import Role, contains, everywhere, reached
 from tegula.ir.expr import AXES, ONE, ZERO, Expr, Shape
 from tegula.schedule.context import Context
+from tegula.schedule.layout import long_axes
 
 _LONGEST_ROW = 128  # elements, past which the ends of rows cost little
 
@@ -17,7 +18,7 @@ def coalesced(context: Context, exprs: Sequence[Expr], shape: Shape, reduced: Se
 
     Buffers that have no memory yet are taken to be dense.
     """
-    *outers, inner = [axis for axis, size in enumerate(shape) if size.hi > 1] or [0]
+    *outers, inner = long_axes(shape) or [0]
     if not outers or any(contains(expr, "concat") for expr in exprs):
         return shape
     formulas, assumptions = list(_formulas(context, exprs)), context.assumptions
@@ -42,7 +43,7 @@ def _formulas(context: Context, exprs: Sequence[Expr]) -> Iterator[Expr]:
         for part, (position, _, role) in reached(expr, everywhere(expr.shape)):
             if part.op == "fill":
                 yield from arrays.at(part.args, position)
-            elif is_source(part) and role is not Role.STORED and part not in context.unstored:
+            elif arrays.is_source(part) and role is not Role.STORED and part not in context.unstored:
                 if all(member in context.memory for member in arrays.members(part)):
                     yield context.locate(part).at(position)
                 else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tegula.ir import arrays, loops, scalar
@@ -60,6 +60,11 @@ class Context(Builder):
     def statement(self, group: list[Stmt]) -> None:
         """Writes the loops of one statement, or of several that share a sweep."""
         raise NotImplementedError
+
+    def take(self, params: Iterable[Buffer]) -> None:
+        """Notes where a function's tensors are."""
+        for param in params:
+            self.memory[param] = Memory(param.address or ZERO, ZERO, param.strides or ())
 
     def locate(self, source: Expr) -> Memory:
         """Where a buffer, a pick or a flat buffer is."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tegula.ir import arrays, loops, polynomial, scalar
-from tegula.ir.accesses import Role, everywhere, is_position, is_source, reached
+from tegula.ir.accesses import Role, everywhere, is_position, reached
 from tegula.ir.expr import AXES, ONE, TRUE, ZERO, Expr, Shape, Var, const, nodes
 from tegula.ir.paddings import padded_part
 from tegula.ir.repeats import division
@@ -53,7 +53,7 @@ class Elements:
         return self.known[x, index]
 
     def _evaluate(self, x: Expr, index: Shape) -> Expr:
-        if is_source(x):
+        if arrays.is_source(x):
             return self._load(x, index)
         if x.op == "view":
             return self.value(x.args[0], arrays.at(x.args[1:], index))
@@ -278,5 +278,5 @@ def prefetch(context: Context, x: Expr, index: Shape) -> None:
     for source, access in reached(x, own):
         spans = all(any(axis in entry.free for entry in access.position) for axis, _ in own.space)
         is_plain = access.role <= Role.ELEMENT or (access.role is Role.INDEXED and _is_repeat(access.position))
-        if is_source(source) and is_plain and spans and context.locate(source).padded is None:
+        if arrays.is_source(source) and is_plain and spans and context.locate(source).padded is None:
             context.emit(loops.Prefetch(*context.address(source, arrays.at(access.position, index))))

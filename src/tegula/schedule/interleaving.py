@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from tegula.ir import arrays, pointwise, polynomial, scalar
 from tegula.ir.accesses import contains
 from tegula.ir.assumptions import Assumptions
-from tegula.ir.expr import AXES, FALSE, TRUE, Buffer, Expr, Var, const, index_var, nodes
+from tegula.ir.expr import AXES, FALSE, TRUE, Buffer, Expr, Var, const, index_var
 from tegula.ir.stmt import Check, If, Let, Loop, Region, Stmt, Store, Task, defined, written
 from tegula.schedule.interior import Interior
 from tegula.schedule.layout import LINE, is_contiguous, memory_views, turned_axis
@@ -36,15 +36,15 @@ def interleaved(task: Task, assumptions: Assumptions) -> Task:
         return task
     if any(contains(expr, "reduce", "dot", *arrays.ORDERED) for stmt in body for expr in stmt.uses):
         return task
-    reshaped = (part for part in nodes(expr for stmt in body for expr in stmt.uses) if part.op in ("flat", "pick"))
-    if any(not defined(body).isdisjoint(part.buffers) for part in reshaped):  # those tiles have to be in memory
+    reshaped = arrays.members_under((expr for stmt in body for expr in stmt.uses), "flat", "pick")
+    if not defined(body).isdisjoint(reshaped):  # those tiles have to be in memory
         return task
     if not isinstance(body[-1], Store) or not _has_narrow_tiles(task, body[-1].target, assumptions):
         return task
     for near, far in (0, 0), (0, 1), (0, 2), (2, 2):  # the axes that have such an edge: down, and then across too
         firsts = {i: const(i in task.indices[-2:][:near]) for i in task.indices}
         counts = {i: count - int(i in task.indices[-2:][:far]) for i, count in zip(task.indices, task.counts)}
-        if not assumptions.decide(functools.reduce(Expr.__and__, [firsts[i] < counts[i] for i in task.indices])):
+        if not assumptions.decide(scalar.every([firsts[i] < counts[i] for i in task.indices])):
             break
         interior = Interior(firsts, counts, assumptions)
         if (tiles := _WholeTiles.of(task, interior)) and assumptions.decide(interior.condition):

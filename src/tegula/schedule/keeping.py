@@ -7,9 +7,7 @@ Where a loop goes through several sources, and the next block will go through th
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterator
 
 from tegula.ir import arrays, loops, scalar
@@ -41,7 +39,7 @@ def kept(
         most = scalar.minimum(scalar.product(map(context.assumptions.ceiling, counts)), _MOST_COPIES)
         copies = scalar.maximum(scalar.minimum(_KEPT_BYTES // scalar.maximum(size, 1), most), 1)
         position = arrays.linear([loop.index for loop in steps], counts)
-        number = scalar.minimum(scalar.maximum(position, 0), copies - 1)
+        number = scalar.clamp(position, 0, copies - 1)
     keys = _keys(source, block.steady - {index for index, _ in block.grid})
     note = _notes(context, block, copies.hi, 1 + len(keys)) + number * 8 * (1 + len(keys))
     places = [note + 8 * k for k in range(1 + len(keys))]
@@ -56,7 +54,7 @@ def kept(
             context.write(block.arena, place, word)
 
     address, *noted = (context.read(i64, 0, block.arena, place) for place in places)
-    context.branch(functools.reduce(operator.or_, map(scalar.ne, noted, keys), scalar.eq(address, 0)), renew)
+    context.branch(scalar.some([scalar.eq(address, 0), *map(scalar.ne, noted, keys)]), renew)
     context.memory[buffer] = layout.Memory(context.read(i64, 0, block.arena, note), ZERO, strides)
     yield buffer
 

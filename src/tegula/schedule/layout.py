@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tegula.ir import arrays, polynomial, scalar
-from tegula.ir.accesses import everywhere, is_source, reached, varies
+from tegula.ir.accesses import everywhere, reached, varies
 from tegula.ir.assumptions import Assumptions
 from tegula.ir.expr import AXES, ZERO, Buffer, Expr, Shape, const
 from tegula.ir.paddings import padded_memory
@@ -39,7 +39,7 @@ class Memory(NamedTuple):
 
 
 def dense_strides(dtype: DType, shape: Shape) -> Shape:
-    return tuple(scalar.product(shape[axis + 1 :]) * dtype.size for axis in range(len(shape)))
+    return tuple(stride * dtype.size for stride in arrays.dense_strides(shape))
 
 
 def result_word(base: Expr, result: Buffer) -> Expr:
@@ -58,8 +58,12 @@ def doublings(count: Expr) -> Expr:
     return scalar.clamp(exponent - 1023, 0, max(count.hi - 1, 0).bit_length())
 
 
+def long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size.hi > 1]
+
+
 def last_long_axis(shape: Shape) -> int | None:
-    return max((axis for axis, size in enumerate(shape) if size.hi > 1), default=None)
+    return max(long_axes(shape), default=None)
 
 
 def room(shape: Shape, multiples: dict[int, int]) -> Shape:
@@ -102,7 +106,7 @@ def is_short_step(step: Expr, dtype: DType, assumptions: Assumptions) -> bool:
 
 def _step(x: Expr, axis: int) -> tuple[Expr | None, DType]:
     """The bytes of a step along an axis of `x`, if they are regular, in the largest array that it reads."""
-    reads = [(part, access.position) for part, access in reached(x, everywhere(x.shape)) if is_source(part)]
+    reads = [(part, access.position) for part, access in reached(x, everywhere(x.shape)) if arrays.is_source(part)]
     if not reads:
         return ZERO, x.dtype
     source, index = max(reads, key=lambda read: sum(bool(moving(entry)) for entry in read[1]))
@@ -121,7 +125,7 @@ def _step_along(x: Expr, axis: int, assumptions: Assumptions, tell_short: bool =
 
 def crossed_axis(x: Expr, assumptions: Assumptions) -> int | None:
     """The axis along which a view's short rows lie closest together, if it is not the one before the last."""
-    *others, last = [axis for axis, size in enumerate(x.shape) if size.hi > 1] or [0]
+    *others, last = long_axes(x.shape) or [0]
     steps = {axis: step for axis in others if (step := _step(x, axis)[0]) and step is not ZERO}
     if not others[1:] or len(steps) < len(others):
         return None
@@ -146,7 +150,7 @@ def is_masked(x: Expr, machine: Machine, assumptions: Assumptions) -> bool:
 
 def turned_axis(x: Expr, assumptions: Assumptions) -> int | None:
     """The axis along which a view of memory is contiguous or nearly so, if its last long one is strided."""
-    *others, last = [axis for axis, size in enumerate(x.shape) if size.hi > 1] or [0]
+    *others, last = long_axes(x.shape) or [0]
     if not others or not arrays.is_memory(x) or _step_along(x, last, assumptions) != "strided":
         return None
     found = next((axis for axis in reversed(others) if is_contiguous(x, axis, assumptions)), None)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tegula.ir import arrays, loops, scalar
 from tegula.ir.accesses import contains
-from tegula.ir.expr import ONE, ZERO, Buffer, Expr, Var, index_var, nodes
+from tegula.ir.expr import ONE, ZERO, Buffer, Expr, Var, index_var
 from tegula.ir.ranks import Invoke, Place
 from tegula.ir.stmt import (
     Function,
@@ -69,11 +69,9 @@ class _Lowering(Context):
     def __init__(self, function: Function, machine: Machine) -> None:
         super().__init__(function.assumptions, machine)
         self.results = set(function.body.yields)
-        for param in function.params:
-            self.memory[param] = layout.Memory(param.address or ZERO, ZERO, param.strides or ())
+        self.take(function.params)
         statements = list(walk(function.body.body))
-        parts = nodes([expr for stmt in statements for expr in stmt.uses])
-        self.dense: set[Expr] = {member for part in parts if part.op == "flat" for member in arrays.members(part)}
+        self.dense = set[Expr](arrays.members_under((expr for stmt in statements for expr in stmt.uses), "flat"))
         special = (stmt for stmt in statements if _needs_rows(stmt))
         self.by_rows = {var for stmt in special for var in (*mentioned(stmt), *stmt.defines)}
         self.loop_around = {each: loop for loop in statements if isinstance(loop, Loop) for each in loop.body.body}
@@ -149,7 +147,7 @@ class _Lowering(Context):
         elif isinstance(stmt, Task):
             self._kernel(interleaved(stmt, self.assumptions))
         else:
-            self.emit(stmt.replace(**{name: self.body(getattr(stmt, name)) for name in stmt.REGIONS}))
+            self.emit(stmt.with_regions(self.body))
 
     def _loop(self, loop: Loop, start: list[Stmt], block: Block) -> None:
         """A loop in a block, after the statement that gives its array a first value, if there is one."""
@@ -199,10 +197,9 @@ class _Lowering(Context):
         self.ahead = lookahead(task, block.grid, self.streams)
         number = index_var("block", count := scalar.product(task.counts))
         with self.region() as body:
-            rest: Expr = number
-            for position, (index, size) in reversed(list(enumerate(block.grid))):
-                self.emit(Let(index, rest % scalar.maximum(size, 1) if position else rest))
-                rest //= scalar.maximum(size, 1)
+            indices = arrays.unravel(number, tuple(size for _, size in block.grid))
+            for (index, _), value in reversed(list(zip(block.grid, indices))):
+                self.emit(Let(index, value))
             prefetch_narrow_tiles(self, task, block.grid)
             body.body += self.body(task.body).body
         arena_size, cost = self.plan.arena_size and self.plan.arena_size + SLACK, costs.nanoseconds(task)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tegula.ir import arrays, loops, pointwise, polynomial, scalar, semantics
-from tegula.ir.accesses import Role, everywhere, is_source, reached, varies
+from tegula.ir.accesses import Role, everywhere, reached, varies
 from tegula.ir.expr import AXES, ONE, ZERO, Expr, Shape, const, nodes
 from tegula.schedule.coalescing import coalesced
 from tegula.schedule.context import Context, outer_count
 from tegula.schedule.elements import LANE, Elements, prefetch
-from tegula.schedule.layout import FEW, LINE, is_contiguous, is_short_step, step_kind
+from tegula.schedule.layout import FEW, LINE, is_contiguous, is_short_step, long_axes, step_kind
 
 Totals = Sequence[Expr]
 Step = Callable[[Elements, Shape, Totals], Totals | None]
@@ -96,10 +96,10 @@ class Nest:
             (context.locate(part).at(found.position), part.dtype): None
             for expr in exprs
             for part, found in reached(expr, access)
-            if is_source(part) and found.role is not Role.STORED and part not in context.unstored
+            if arrays.is_source(part) and found.role is not Role.STORED and part not in context.unstored
         }
         faults: dict[int, tuple[int, bool, int]] = {}
-        for axis in reversed([axis for axis, size in enumerate(self.shape) if size.hi > 1]):
+        for axis in reversed(long_axes(self.shape)):
             steps = [(polynomial.coefficient(offset, AXES[axis]) or ZERO, dtype) for offset, dtype in offsets]
             strided = [step for step in steps if step_kind(*step, assumptions) == "strided"]
             scattered = sum(not is_short_step(*step, assumptions) for step in strided)

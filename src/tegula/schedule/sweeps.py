@@ -9,7 +9,15 @@ from tegula.ir import arrays, scalar
 from tegula.ir.accesses import starts, varies
 from tegula.ir.expr import AXES, ZERO, Expr, Shape, nodes
 from tegula.schedule.context import Context
-from tegula.schedule.layout import agreed_axis, is_contiguous, is_masked, last_long_axis, memory_views, turned_axis
+from tegula.schedule.layout import (
+    agreed_axis,
+    is_contiguous,
+    is_masked,
+    last_long_axis,
+    long_axes,
+    memory_views,
+    turned_axis,
+)
 from tegula.schedule.nests import Nest, Output, work
 from tegula.schedule.transposes import copy_turned, upright
 
@@ -98,7 +106,7 @@ def _turn(context: Context, output: Output) -> None:
 
 def _is_strided_row(context: Context, view: Expr) -> bool:
     """Whether a view repeats one row, which is not contiguous, down its columns."""
-    *others, last = [axis for axis, size in enumerate(view.shape) if size.hi > 1] or [0]
+    *others, last = long_axes(view.shape) or [0]
     if not others or any(varies(view, axis) for axis in others) or not varies(view, last):
         return False
     return not is_contiguous(view, last, context.assumptions) and context.assumptions.at_most(view.shape[last], _SHORT)

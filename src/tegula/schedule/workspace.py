@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 
 from tegula.ir import loops, polynomial, scalar
 from tegula.ir.arrays import substitute
-from tegula.ir.expr import ZERO, Expr, Shape, Var, const
+from tegula.ir.ceilings import Ceilings
+from tegula.ir.expr import ZERO, Expr, Shape, const
 from tegula.ir.stmt import Function, If, Let, Stmt, walk
 from tegula.schedule.layout import TOO_MUCH
-from tegula.types.dtypes import i64
 
 _LOOSE = 1 << 30  # past this, a size that is merely bounded is most likely bounded by its type alone
 _CAP = 1 << 31  # whose square fits a scalar
@@ -33,8 +32,9 @@ def _in_order(sizes: dict[int, Expr]) -> list[Expr]:
 class _Sizes:
     def __init__(self, function: Function) -> None:
         self.host, self.worker = dict[int, Expr](), dict[int, Expr]()
-        self._arguments = set[Expr]().union(*(word.free for word in function.record))
-        self._named, self._ceilings = dict[Expr, Expr](), dict[Expr, Expr]()
+        self._named: dict[Expr, Expr] = {}
+        arguments = set[Expr]().union(*(word.free for word in function.record))
+        self._ceilings = _CappedCeilings(lambda x: x.free <= arguments, self._named)
 
     def visit(self, body: Iterable[Stmt], owner: dict[int, Expr]) -> None:
         for stmt in body:
@@ -56,49 +56,31 @@ class _Sizes:
     def _name(self, var: Expr, value: Expr) -> None:
         self._named[var] = substitute(value, self._named)
 
-    def _knows(self, expr: Expr) -> bool:
-        return expr.free <= self._arguments
-
     def _need(self, owner: dict[int, Expr], slot: int, size: Expr) -> None:
-        most = size if self._knows(size) else scalar.select((most := self._ceiling(size)) <= _LOOSE, most, 0)
+        most = self._ceilings.of(size)
+        most = most if most is size else scalar.select(most <= _LOOSE, most, 0)
         owner[slot] = scalar.maximum(owner.get(slot, ZERO), most)
 
-    def _floor(self, expr: Expr) -> Expr:
-        return expr if self._knows(expr) else const(expr.lo)
 
-    def _ceiling(self, expr: Expr) -> Expr:
-        """An upper bound in terms of the record. One that passes `_LOOSE` on the way may be too small."""
-        if expr not in self._ceilings:
-            self._ceilings[expr] = expr if self._knows(expr) else scalar.minimum(self._derived(expr), expr.hi)
-        return self._ceilings[expr]
+class _CappedCeilings(Ceilings):
+    """Also bounds sizes whose arithmetic could overflow. A bound that passes `_CAP` on the way may be too small."""
 
-    def _derived(self, expr: Expr) -> Expr:
-        if expr.dtype is not i64:
-            return const(min(expr.hi, i64.high))
-        if isinstance(expr, Var) and expr.below is not None:
-            return self._ceiling(substitute(expr.below, self._named)) - 1
-        if expr.op == "select" and self._knows(expr.args[0]):
-            return scalar.select(expr.args[0], *map(self._ceiling, expr.args[1:]))
-        if expr.op == "select" and expr.args[2].value == TOO_MUCH:
-            return self._ceiling(expr.args[1])
-        if expr.op in ("min", "max", "select"):
-            return scalar.apply("min" if expr.op == "min" else "max", *map(self._ceiling, expr.args[-2:]))
-        if expr.op == "floordiv" and expr.args[1].lo >= 0:
-            return scalar.maximum(self._ceiling(expr.args[0]), 0) // scalar.maximum(self._floor(expr.args[1]), 1)
-        if expr.op == "mod" and expr.args[1].lo >= 0:
-            return self._ceiling(expr.args[1])
-        if expr.op in ("poly", "mul"):
-            terms = polynomial.terms(expr) if expr.op == "poly" else {expr.args: 1}
-            return sum((self._term(factors, scale) for factors, scale in terms.items()), ZERO)
-        return const(expr.hi)
-
-    def _term(self, factors: Shape, scale: int) -> Expr:
-        if all(map(self._knows, factors)):
-            return scalar.product(factors) * scale
-        if scale > 0 and (len(factors) == 1 or all(factor.lo >= 0 for factor in factors)):
-            return functools.reduce(_capped_product, map(self._ceiling, factors), const(scale))
-        return const(min(max(polynomial.bounds({factors: scale})[1], -_CAP), _CAP))
+    def derived(self, x: Expr) -> Expr:
+        if x.op == "select" and self.knows(x.args[0]):
+            return scalar.select(x.args[0], *map(self.of, x.args[1:]))
+        if x.op == "select" and x.args[2].value == TOO_MUCH:
+            return self.of(x.args[1])
+        if x.op == "floordiv" and x.args[1].lo >= 0 and self.knows(x.args[1]):
+            return scalar.maximum(self.of(x.args[0]), 0) // scalar.maximum(x.args[1], 1)
+        if x.op == "mod" and x.args[1].lo >= 0:
+            return self.of(x.args[1])
+        if x.op in ("poly", "mul"):
+            return self.total(polynomial.terms(x) if x.op == "poly" else {x.args: 1}, _capped_product)
+        return super().derived(x)
 
 
-def _capped_product(a: Expr, b: Expr) -> Expr:
-    return scalar.minimum(scalar.clamp(a, 0, _CAP) * scalar.clamp(b, 0, _CAP), _CAP)
+def _capped_product(factors: Shape) -> Expr:
+    total = scalar.clamp(factors[0], -_CAP, _CAP)
+    for factor in factors[1:]:
+        total = scalar.minimum(total * scalar.clamp(factor, 0, _CAP), _CAP)
+    return total

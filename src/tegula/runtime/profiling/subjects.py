@@ -44,7 +44,7 @@ def noting(location: Location, gpu: int | None) -> Watch:
         body: list[Stmt] = []
         for stmt in region.body:
             if isinstance(stmt, If | Loop):
-                body.append(stmt.replace(**{part: noted(getattr(stmt, part), name) for part in stmt.REGIONS}))
+                body.append(stmt.with_regions(noted, name))
                 continue
             for unit in stmt.tasks.body if isinstance(stmt, Wave) else [stmt]:
                 if tasks := [inner for inner in walk([unit]) if isinstance(inner, Task)]:

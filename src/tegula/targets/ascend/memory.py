@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tegula.ir import arrays, polynomial, scalar
 from tegula.ir.expr import AXES, ZERO, Buffer, Expr, Shape, const
+from tegula.ir.printer import sum_of_products
 from tegula.ir.stmt import Function, Stmt, Task, Update, defined, walk, written
 from tegula.targets.ascend.chips import spelled
 from tegula.targets.ascend.reports import unexportable
@@ -92,8 +93,7 @@ class Memory:
         if sum(map(len, args)) > _LONGEST_FORMULA:
             raise unexportable("a tensor whose size takes so long a formula", "pass the size as a parameter")
         if size.op == "poly":
-            terms = [[str(scale)] * (scale != 1 or not at) + [args[k] for k in at] for at, scale in size.attr]
-            return f"({' + '.join('*'.join(term) for term in reversed(terms))})"
+            return sum_of_products(size, args)
         if size.op == "cast":
             return f"{'float' if size.dtype.is_float else 'bool' if size.dtype.kind == 'b' else 'int'}({args[0]})"
         if size.op in _INFIX:

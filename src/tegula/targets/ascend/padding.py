@@ -2,16 +2,18 @@
 
     for k in ...: acc = acc + pad(a[k]) @ pad(b[k])    becomes    acc = acc + pad(sum of a[k] @ b[k])
 
-Otherwise the padding would be vector work, and each iteration would need kernels of its own. The padding of
-the result gains 0, even where the other operand has an infinity.
+Otherwise the padding would be vector work, and each iteration would need kernels of its own. The result's own
+padding must be unused, since a zero times an infinity would have put NaN there.
 """
 
 from __future__ import annotations
 
 from tegula.ir import arrays
-from tegula.ir.expr import FALSE, Buffer, Expr, Shape, const
+from tegula.ir.expr import FALSE, TRUE, Buffer, Expr, Shape, const
+from tegula.ir.polynomial import proves_le
 from tegula.ir.rewrite import Rewriter
 from tegula.ir.stmt import Function, Let, Loop, Region, Stmt, defined, walk, written
+from tegula.passes.zero_padding import UsedCorners, unpadded
 
 _DEEPEST = 40
 
@@ -25,9 +27,8 @@ def _is_zero(x: Expr) -> bool:
 
 
 def _unpadded(x: Expr) -> Expr:
-    if x.op == "view" and x is arrays.transpose(x.args[0]):
-        return arrays.transpose(_unpadded(x.args[0]))
-    return _unpadded(x.args[0]) if x.op == "concat" and all(map(_is_zero, x.args[1:])) else x
+    inner, condition = unpadded(x)
+    return inner if condition is TRUE else x
 
 
 def _padded(x: Expr, shape: Shape) -> Expr:
@@ -41,6 +42,7 @@ class _Unpadder(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
         lets = (stmt for stmt in walk(function.body.body) if isinstance(stmt, Let))
+        self._used = UsedCorners(function)
         self._zeros = {let.var for let in lets if let.value and _is_zero(let.value)} - written(function.body.body)
 
     def statement(self, stmt: Stmt) -> None:
@@ -68,6 +70,7 @@ class _Unpadder(Rewriter):
             shape = a.shape[0], b.shape[1]
             if (
                 (a, b) != dot.args[:2]
+                and all(map(proves_le, map(self.expr, self._used.of(old, stmt)), shape))
                 and a.shape[1] is b.shape[0]
                 and defined([loop]).isdisjoint(shape[0].free | shape[1].free)
             ):

@@ -77,8 +77,7 @@ class _Division:
 
         def projected(region: Region) -> Region:
             kept = (stmt for stmt in region.body if stmt in needed)
-            parts = ((stmt, {name: projected(getattr(stmt, name)) for name in stmt.REGIONS}) for stmt in kept)
-            return Region([stmt.replace(**regions) if regions else stmt for stmt, regions in parts], region.yields)
+            return Region([stmt.with_regions(projected) if stmt.regions else stmt for stmt in kept], region.yields)
 
         body = projected(Region(self._function.body.body))
         return prune(dataclasses.replace(self._function, body=body), written(atoms)).body.body

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tegula.ir import arrays, scalar
-from tegula.ir.accesses import is_source
 from tegula.ir.expr import AXES, FALSE, ONE, ZERO, Expr, Shape, Var, const, index_var, nodes
 from tegula.targets.ascend.chips import spelled
 from tegula.targets.ascend.memory import pointer_type
@@ -82,7 +81,7 @@ def needs_64_bits(x: Expr) -> bool:
     """Whether `x` is an array that no tile can hold. A position fits an i32, since no axis is longer than `EXTENT`."""
     if x.dtype is not i64 or not arrays.is_array(x) or (x.op == "fill" and not x.args[0].free.isdisjoint(AXES)):
         return False
-    return is_source(arrays.unview(x)[0]) or x.lo < i32.low or x.hi > i32.high
+    return arrays.is_source(arrays.unview(x)[0]) or x.lo < i32.low or x.hi > i32.high
 
 
 class Scalars:
@@ -170,7 +169,7 @@ class Scalars:
         """An element of an array as a plain scalar. What it needs from memory is loaded now."""
         if not arrays.is_array(x):
             return x
-        if is_source(x):
+        if arrays.is_source(x):
             return self._load(x, index)
         if x.op == "fill":
             return arrays.at(x.args, index)[0]

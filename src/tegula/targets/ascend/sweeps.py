@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tegula.ir import arrays, polynomial, scalar, semantics
-from tegula.ir.accesses import Access, Role, contains, is_position, is_source, reached
+from tegula.ir.accesses import Access, Role, contains, is_position, reached
 from tegula.ir.expr import AXES, ZERO, Expr, Shape, Var, const, nodes
 from tegula.targets.ascend import formulas
 from tegula.targets.ascend.chips import EXTENT, carrier, round_up
@@ -138,7 +138,7 @@ class Sweep:
             return x
         if needs_64_bits(x) or (scalar.is_elementwise(x) and any(map(needs_64_bits, x.args))):
             return self._by_scalars(x, index, lanes)
-        if is_source(x):
+        if arrays.is_source(x):
             return self._places.read(x, index, lanes)
         if x.op == "view":
             return self._unwidened(x.args[0], arrays.at(x.args[1:], index), lanes)
@@ -165,7 +165,7 @@ class Sweep:
         """The positions that an element of `x` depends on."""
         found = reached(x, Access(index, (), Role.TOP))
         groups = (
-            arrays.at(part.args, at) if part.op == "fill" else at if is_source(part) else ()
+            arrays.at(part.args, at) if part.op == "fill" else at if arrays.is_source(part) else ()
             for part, (at, _, _) in found
         )
         return [entry for group in groups for entry in group]

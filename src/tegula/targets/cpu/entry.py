@@ -17,7 +17,7 @@ from tegula.targets.cpu.gathers import Gathers
 from tegula.targets.cpu.notes import READY, Note
 from tegula.targets.cpu.pacing import Spend, paced
 from tegula.targets.llvm.function import Value
-from tegula.types.dtypes import DType, bool_, f64, i64, u64
+from tegula.types.dtypes import DType
 
 OWNER, RECORD, _RESULTS = Value("ptr", "%owner"), Value("ptr", "%record"), Value("ptr", "%results")
 _IMPORTS = (
@@ -90,10 +90,7 @@ class HostFunction(Gathers):
         self.effect("void", f"call void @tegula_report({OWNER}, i64 {self.module.number(site)}, {values})")
 
     def fail(self, check: Check) -> str:
-        values = [
-            scalar.cast(x, f64 if x.dtype.is_float else x.dtype if x.dtype in (bool_, u64) else i64)
-            for x in check.values
-        ]
+        values = list(map(scalar.reported, check.values))
         kinds = tuple((x.dtype, None) for x in values)
         self._report(abi.Site(check.error, check.message, check.hint, check.location, kinds), values)
         return f"i64 {abi.FAILED}"

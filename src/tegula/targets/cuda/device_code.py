@@ -52,8 +52,7 @@ class _Host(Context):
         self.kernels: dict[str, str] = {}
         self.results: dict[Var, tuple[int, Shape]] = {}
         self._yields, self._may_have_failed = function.body.yields, False
-        for param in function.params:
-            self.memory[param] = layout.Memory(param.address or ZERO, ZERO, param.strides or ())
+        self.take(function.params)
 
     def body(self, region: Region) -> Region:
         with self.region(Region([], region.yields)) as lowered:
@@ -80,7 +79,7 @@ class _Host(Context):
                 self._allocate(buffer, tuple(scalar.maximum(self.facts.bound(n, unknown), 0) for n in buffer.shape))
             self._launch(stmt)
         else:
-            self.emit(stmt.replace(**{name: self.body(getattr(stmt, name)) for name in stmt.REGIONS}))
+            self.emit(stmt.with_regions(self.body))
 
     def _allocate(self, buffer: Expr, room: Shape) -> None:
         if buffer in self._yields:

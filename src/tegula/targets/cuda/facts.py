@@ -8,7 +8,8 @@ from collections.abc import Set
 
 from tegula.ir import arrays, polynomial, scalar
 from tegula.ir.assumptions import Assumptions
-from tegula.ir.expr import ZERO, Expr, Shape, Var, const
+from tegula.ir.ceilings import Ceilings
+from tegula.ir.expr import ZERO, Expr, Shape, Var
 from tegula.ir.repeats import separated
 from tegula.types.dtypes import i64
 
@@ -80,32 +81,12 @@ class Facts:
 
     def bound(self, x: Expr, unknown: Set[Expr]) -> Expr:
         """An upper bound of an integer, in which none of the `unknown` variables appears."""
-        if unknown.isdisjoint(x.free):
-            return x
-        found: Expr = const(x.hi)
-        if x in self.values:
-            found = self.bound(self.values[x], unknown)
-        elif isinstance(x, Var) and x.below is not None:
-            found = self.bound(x.below, unknown)
-        elif x.op in ("min", "max", "select"):
-            found = scalar.apply("min" if x.op == "min" else "max", *(self.bound(a, unknown) for a in x.args[-2:]))
-        elif x.op == "floordiv" and x.args[1].lo > 0:
-            found = scalar.maximum(self.bound(x.args[0], unknown), 0) // x.args[1].lo
-        elif x.op == "poly" and polynomial.is_exact(x):
-            found = sum((self._bound_term(*term, unknown) for term in polynomial.terms(x).items()), ZERO)
-        return scalar.minimum(found, x.hi)
+        return Ceilings(lambda part: unknown.isdisjoint(part.free), self.values).of(x)
 
     def is_unbounded(self, shape: Shape, unknown: Set[Expr]) -> bool:
         """Whether nothing that the host knows keeps an array of this shape within reason."""
         bounds = [self.bound(size, unknown) for size in shape if not unknown.isdisjoint(size.free)]
         return math.prod(max(size.lo, 1) for size in bounds) >= 1 << 26
-
-    def _bound_term(self, factors: Shape, scale: int, unknown: Set[Expr]) -> Expr:
-        if all(unknown.isdisjoint(factor.free) for factor in factors):
-            return polynomial.total({factors: scale})
-        if scale > 0 and (len(factors) == 1 or all(factor.lo >= 0 for factor in factors)):
-            return scalar.product(self.bound(factor, unknown) for factor in factors) * scale
-        return const(polynomial.bounds({factors: scale})[1])
 
 
 def split(x: Expr) -> tuple[Expr, int]:

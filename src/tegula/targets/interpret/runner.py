@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tegula.ir import arrays
-from tegula.ir.expr import Buffer, Expr, Var, nodes
+from tegula.ir.expr import Buffer, Expr, Var
 from tegula.ir.races import READ, array_name, reads
 from tegula.ir.stmt import Function, Region, Stmt, evaluated, needed, walk, written
 from tegula.targets.interpret import views
@@ -60,7 +60,7 @@ class Run:
         exprs = [expr for stmt in walk(function.body.body) for expr in evaluated(stmt)]
         self.refs = written(function.body.body)
         self.owners: set[Expr | None] = {*self.refs, *function.body.yields}  # each needs dense memory of its own
-        self.owners.update(member for part in nodes(exprs) if part.op == "flat" for member in arrays.members(part))
+        self.owners.update(arrays.members_under(exprs, "flat"))
         self.counters: dict[int, Counter] = {}  # by address
         self._answers: dict[tuple[object, object], Any] = {}
 

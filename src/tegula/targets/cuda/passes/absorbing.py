@@ -9,7 +9,6 @@ import dataclasses
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from tegula.ir import scalar
 from tegula.ir.expr import ZERO, Var
@@ -51,8 +50,7 @@ def absorb_small_tasks(function: Function, facts: Facts) -> Function:
         return Region(body, region.yields)
 
     def _within(stmt: Stmt) -> Stmt:
-        parts: dict[str, Any] = {name: visit(getattr(stmt, name)) for name in stmt.REGIONS}
-        return dataclasses.replace(stmt, **parts)
+        return stmt.with_regions(visit)
 
     return dataclasses.replace(function, body=visit(function.body))
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from tegula.ir import scalar
-from tegula.ir.accesses import Access, Role, everywhere, is_source, reached
+from tegula.ir import arrays, scalar
+from tegula.ir.accesses import Access, Role, everywhere, reached
 from tegula.ir.expr import ONE, Expr, nodes
 from tegula.ir.stmt import Function, Let, Store
 from tegula.passes.fusion import Fuser, Root, Use, is_elementwise, is_free
@@ -22,12 +22,10 @@ def _is_better_repeated(value: Expr, here: Root, uses: list[Use]) -> bool:
     """Whether a few roots each sweep `value` once, and its operands take no more reading than it would itself."""
     if not 1 < len({use.root for use in uses}) == len(uses) <= 3 or not is_elementwise(value):
         return False
-    for root, (position, space, role) in uses:
-        is_once = all(any(var in entry.free for entry in position) for var, _ in space)
-        if root.region is not here.region or role > Role.REDUCED or not is_once:
-            return False
+    if not all(root.region is here.region and access.role <= Role.REDUCED and access.is_once for root, access in uses):
+        return False
     own = everywhere(value.shape)
-    reads = [(part, at.position) for part, at in reached(value, own) if is_source(part)]
+    reads = [(part, at.position) for part, at in reached(value, own) if arrays.is_source(part)]
     swept = [part for part, at in reads if all(any(axis in entry.free for entry in at) for axis, _ in own.space)]
     is_light = not any(part.op in ("gather", "pow", "sin", "cos") for part in nodes([value]))
     return is_light and sum(part.dtype.size for part in swept) <= value.dtype.size

@@ -112,7 +112,7 @@ class _Segmenter:
             elif isinstance(stmt := waiting.pop(), Wave):
                 done += stmt.tasks.body
             else:
-                done.append(stmt.replace(**{name: self.region(getattr(stmt, name)) for name in stmt.REGIONS}))
+                done.append(stmt.with_regions(self.region))
         return Region(done, region.yields)
 
     def _segment(self, waiting: list[Stmt], yields: tuple[Expr | None, ...]) -> list[Stmt]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from typing import NamedTuple
 
 from tegula.ir import arrays, scalar
 from tegula.ir.builder import Builder
-from tegula.ir.expr import AXES, ONE, TRUE, ZERO, Buffer, Expr, const
+from tegula.ir.expr import AXES, ONE, ZERO, Buffer, Expr, const
 from tegula.ir.stmt import Check, Let, Loop, Region, Stmt, Store, Task, defined, walk, written
 from tegula.passes.windows import boxed
 from tegula.schedule.layout import is_contiguous
@@ -100,7 +99,7 @@ class _Stager(Builder):
                 elif isinstance(stmt, Loop):
                     self._loop(stmt)
                 else:
-                    self.emit(stmt.replace(**{name: self.rewritten(getattr(stmt, name)) for name in stmt.REGIONS}))
+                    self.emit(stmt.with_regions(self.rewritten))
         return new
 
     def _loop(self, loop: Loop) -> None:
@@ -114,7 +113,7 @@ class _Stager(Builder):
                 reached.append(stmt.condition)
             elif self.is_roomy and isinstance(stmt, Stage) and varying.isdisjoint(stmt.value.free):
                 rows, depth = stmt.value.shape
-                rows = scalar.select(functools.reduce(Expr.__and__, reached, TRUE), rows, 0)
+                rows = scalar.select(scalar.every(reached), rows, 0)
                 self.emit(stmt.replace(value=arrays.corner(stmt.value, (rows, depth))))
                 body.body.remove(stmt)
         self.emit(loop.replace(body=body))
@@ -166,7 +165,7 @@ class _Stager(Builder):
         a, b, start = dot.args
         dtype, rank = _staged_as(a.dtype, unit), len(dot.shape)
         origin, length = [ZERO] * (rank - 2), a.shape[-1]
-        exists = functools.reduce(Expr.__and__, [size > 0 for size in dot.shape[:-2]], TRUE)
+        exists = scalar.every([size > 0 for size in dot.shape[:-2]])
         left, right = (
             scalar.cast(arrays.view(x, (scalar.select(exists, size, 0), length), [*origin, *order]), dtype)
             for x, size, order in ((a, dot.shape[-2], AXES[:2]), (b, dot.shape[-1], AXES[1::-1]))

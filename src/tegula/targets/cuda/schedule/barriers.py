@@ -74,7 +74,7 @@ class _Placer:
             if isinstance(stmt, Touch) and stmt.grid == self.grid:
                 body += stmt.barrier.body if stmt in self.needed else ()
             elif isinstance(stmt, If | Loop):
-                body.append(stmt.replace(**{name: self.resolved(getattr(stmt, name)) for name in stmt.REGIONS}))
+                body.append(stmt.with_regions(self.resolved))
             else:
                 body.append(stmt)
         return Region(body, region.yields)

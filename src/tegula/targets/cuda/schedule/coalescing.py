@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tegula.ir import arrays, polynomial
-from tegula.ir.accesses import Role, everywhere, is_source, reached
+from tegula.ir.accesses import Role, everywhere, reached
 from tegula.ir.expr import AXES, ZERO, Expr, Shape
 from tegula.targets.cuda.instructions import SHARED
 from tegula.targets.cuda.layouts import Layout, blocked
@@ -29,7 +29,7 @@ class _Stream(NamedTuple):
 def _streams(kernel: Kernel, shape: Shape, x: Expr) -> list[_Stream]:
     found, capacities = [], kernel.facts.capacities(shape)
     for source, access in reached(x, everywhere(shape)) if x.shape else ():
-        if is_source(source) and access.role is not Role.STORED and arrays.members(source)[0] in kernel.memory:
+        if arrays.is_source(source) and access.role is not Role.STORED and arrays.members(source)[0] in kernel.memory:
             memory = kernel.locate(source)
             offset, size = memory.at(access.position), source.dtype.size
             steps = {k: polynomial.coefficient(offset, AXES[k]) for k in range(len(shape)) if AXES[k] in offset.free}

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tegula.ir import arrays, scalar
-from tegula.ir.accesses import everywhere, is_source
+from tegula.ir.accesses import everywhere
 from tegula.ir.expr import AXES, TRUE, ZERO, Buffer, Expr, Shape, Var, const
 from tegula.ir.repeats import division, undivided
 from tegula.targets.cuda.facts import divided, split
@@ -51,7 +51,7 @@ class Frame:
 
         @functools.cache
         def both(place: tuple[int, ...]) -> Expr:
-            return functools.reduce(Expr.__and__, map(self.inside, axes, place), also)
+            return scalar.every([also, *map(self.inside, axes, place)])
 
         steps = [(axis, granules.get(axis, 1)) for axis in axes]
         return [both(tuple([at[axis] // step * step for axis, step in steps])) for at in self.registers]
@@ -62,7 +62,7 @@ class Frame:
         return Frame(self.kernel, self.layout, tuple(sizes), self.chunk, self.origin)
 
     def all_valid(self, axes: Iterable[int]) -> Expr:
-        return functools.reduce(Expr.__and__, [self.inside(axis, self.offsets[axis][-1]) for axis in axes], TRUE)
+        return scalar.every([self.inside(axis, self.offsets[axis][-1]) for axis in axes])
 
     @property
     def places_in_buffer(self) -> list[tuple[int, ...]]:
@@ -92,7 +92,7 @@ class Frame:
     def _evaluate(self, x: Expr, formulas: Shape) -> list[Expr]:
         if x in self.kernel.held:
             return self._look_up(x, formulas)
-        if is_source(x):
+        if arrays.is_source(x):
             return transfers.load(self, x, formulas)
         if x.op == "view":
             return self.values(x.args[0], arrays.at(x.args[1:], formulas))
@@ -195,7 +195,7 @@ def _all_of(conditions: Sequence[Expr]) -> Expr | None:
     strictest: dict[Expr, Expr] = {}
     for condition in sorted(distinct, key=lambda condition: condition.args[0].value):
         strictest[condition.args[1]] = condition
-    return functools.reduce(Expr.__and__, strictest.values()) if len(strictest) <= 4 else None
+    return scalar.every(strictest.values()) if len(strictest) <= 4 else None
 
 
 def _quotients(kernel: Kernel, tops: list[Expr], bottoms: list[Expr]) -> list[Expr]:

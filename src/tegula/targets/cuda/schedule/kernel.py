@@ -22,7 +22,7 @@ from tegula.targets.cuda.layouts import Layout, thread
 from tegula.targets.cuda.machines import Gpu
 from tegula.targets.cuda.passes.staging import Team
 from tegula.targets.cuda.schedule.barriers import Accesses, Touch
-from tegula.types.dtypes import bool_, f64, i64, u64
+from tegula.types.dtypes import bool_, i64
 from tegula.types.errors import ResourceError
 
 _MOST_BORROWED = 1 << 28  # bytes of a buffer whose size only the device knows, and nothing bounds
@@ -146,7 +146,7 @@ class Kernel(Context, Instructions):
 
     def require(self, check: Check) -> None:
         """The block ends unless a check holds, and tells the host as `launches` says. A trap would end the context."""
-        values = list(map(reported, check.values))
+        values = list(map(scalar.reported, check.values))
         site = Site(check.error, check.message, check.hint, check.location, tuple((x.dtype, None) for x in values))
         with self.region() as last:
             is_first = self.fail(self.is_first)
@@ -227,11 +227,6 @@ class Kernel(Context, Instructions):
         names = {value: self.let(value, "v") if value.args else value for value in dict.fromkeys(values)}
         self.words.update({name: self.words[value] for value, name in names.items() if value in self.words})
         return [names[value] for value in values]
-
-
-def reported(x: Expr) -> Expr:
-    """A scalar in one of the types that the host reads."""
-    return scalar.cast(x, f64 if x.dtype.is_float else x.dtype if x.dtype in (bool_, u64) else i64)
 
 
 def as_word(x: Expr) -> Expr:

@@ -11,14 +11,14 @@ from tegula.schedule import layout
 from tegula.targets.cpu.abi import Site
 from tegula.targets.cuda.instructions import REPORT
 from tegula.targets.cuda.launches import LOG, REPORT_BYTES
-from tegula.targets.cuda.schedule.kernel import Kernel, as_word, reported
+from tegula.targets.cuda.schedule.kernel import Kernel, as_word
 from tegula.targets.cuda.schedule.scalars import by_first_thread
 from tegula.targets.cuda.schedule.sweeps import compute
 from tegula.types.dtypes import i64
 
 
 def show(kernel: Kernel, stmt: Print) -> None:
-    values = [x if isinstance(x, Buffer) else reported(x) for x in stmt.values]
+    values = [x if isinstance(x, Buffer) else scalar.reported(x) for x in stmt.values]
     kinds = tuple((x.dtype, len(x.shape) if isinstance(x, Buffer) else None) for x in values)
     lengths = [len(x.shape) + scalar.cdiv(layout.byte_size(x.dtype, x.shape), 8) for x in values]
     length = sum(lengths, const(2))

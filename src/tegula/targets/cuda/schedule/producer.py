@@ -6,7 +6,6 @@ meets the same branches, loops and checks as the consumers do, only sooner.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -70,7 +69,7 @@ def _box(kernel: Kernel, stage: Stage) -> _Box | None:
         or not all(facts.assumptions.at_most(n, _FARTHEST) for n in sizes)
     ):
         return None
-    is_usable = functools.reduce(Expr.__and__, [x > 0 for x in (*sizes, *strides)] + [x < 1 << 40 for x in strides])
+    is_usable = scalar.every([x > 0 for x in (*sizes, *strides)] + [x < 1 << 40 for x in strides])
     if not facts.assumptions.decide(is_usable) or not all(
         facts.divides(16, x) for x in (memory.base, start * size, *strides)
     ):
@@ -178,7 +177,7 @@ def _for_producer(region: Region) -> Region:
         if isinstance(stmt, Produce):
             body += stmt.body.body
         elif isinstance(stmt, If | Loop):
-            body.append(stmt.replace(**{name: _for_producer(getattr(stmt, name)) for name in stmt.REGIONS}))
+            body.append(stmt.with_regions(_for_producer))
         elif isinstance(stmt, Leave) and stmt.condition is not FALSE:
             body.append(Leave(stmt.condition, Region()))
         elif isinstance(stmt, Let) or (isinstance(stmt, Ptx) and stmt.is_scalar):
@@ -188,5 +187,4 @@ def _for_producer(region: Region) -> Region:
 
 def _for_consumers(region: Region) -> Region:
     body = [stmt for stmt in region.body if not isinstance(stmt, Produce)]
-    within = [{name: _for_consumers(getattr(stmt, name)) for name in stmt.REGIONS} for stmt in body]
-    return Region([stmt.replace(**parts) if parts else stmt for stmt, parts in zip(body, within)], region.yields)
+    return Region([stmt.with_regions(_for_consumers) if stmt.regions else stmt for stmt in body], region.yields)

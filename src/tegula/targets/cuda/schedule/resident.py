@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 
 from tegula.ir import arrays, polynomial, scalar
@@ -122,7 +121,7 @@ def _request_lines(kernel: Kernel, x: Expr) -> None:
     if dense is None:
         return
     lines = scalar.clamp(scalar.cdiv(x.shape[dense - 2] * size, _LINE), 1, 1 << 20)
-    exists = functools.reduce(Expr.__and__, [extent > 0 for extent in x.shape])
+    exists = scalar.every([extent > 0 for extent in x.shape])
     for number in (kernel.thread + kernel.threads * turn for turn in range(_ROUNDS)):
         row, position = number // lines, number % lines * (_LINE // size)
         base, offset = kernel.address(x, (*origin, *((row, position) if dense else (position, row))))

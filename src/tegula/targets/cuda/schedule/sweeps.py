@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from tegula.ir import arrays, scalar, semantics
-from tegula.ir.accesses import Role, everywhere, is_source, reached, varies
+from tegula.ir.accesses import Role, everywhere, reached, varies
 from tegula.ir.expr import AXES, ZERO, Buffer, Expr, Shape, const, nodes
 from tegula.schedule.context import outer_count
 from tegula.schedule.layout import memory_views
@@ -74,7 +74,7 @@ class Sweep:
     def _sources(self, exprs: Sequence[Expr]) -> list[tuple[Expr, Shape]]:
         start = everywhere(self.shape)
         found = (pair for x in exprs for pair in reached(x, start if x.shape else start._replace(position=())))
-        return list({(x, at.position): None for x, at in found if is_source(x) and at.role is not Role.STORED})
+        return list({(x, at.position): None for x, at in found if arrays.is_source(x) and at.role is not Role.STORED})
 
     def _chunk(self) -> tuple[int, ...]:
         """Short axes are taken whole first, since what is broadcast along them is then loaded once."""

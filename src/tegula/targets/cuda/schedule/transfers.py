@@ -75,7 +75,7 @@ def load(frame: Frame, source: Expr, formulas: Shape) -> list[Expr]:
     if not frame.updated.isdisjoint(source.buffers):  # only the thread that will write an element reads it
         found, owns = found._replace(axes=range(len(frame.shape))), frame.is_owner
     others = [size > 0 for axis, size in enumerate(frame.shape) if axis not in found.axes]
-    values = _transfer(frame, found, dtype.size, functools.reduce(Expr.__and__, others, owns), read)
+    values = _transfer(frame, found, dtype.size, scalar.every([owns, *others]), read)
     if (is_steady or source.buffers <= kernel.unchanged) and owns is TRUE and len(set(values)) <= _MOST_KEPT:
         kernel.loaded[key] = values
     return values
