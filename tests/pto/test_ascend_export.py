@@ -194,6 +194,20 @@ def test_a_loop_of_products_is_one_kernel():
         assert "scratch" not in (text := exported(name, "a3")) and text.count("func.func") == 1
 
 
+def test_padding_that_is_stored_meets_an_infinity(tmp_path):
+    def padded(a, b, out: tg.Mut[tg.Tensor]):
+        with tg.at():
+            acc = tg.full([16, 16], 0.0)
+            for k in range(0, 8, 4):
+                acc = tg.matmul_acc(acc, tg.load(a, [0, k], [16, 4], pad=0), tg.load(b, [k, 0], [4, 16], pad=0))
+            tg.store(acc, [0, 0], out)
+
+    a, b, out = (np.ones(shape, np.float32) for shape in [(5, 8), (8, 16), (16, 16)])
+    b[1, 2] = np.inf
+    read_back(export(padded, a, b, out), tmp_path, a, b, out)
+    assert np.isinf(out[:5, 2]).all() and np.isnan(out[5:, 2]).all() and not out[5:, 3:].any()
+
+
 def test_a_carried_tile_stays_on_the_chip():
     assert "scratch" not in (text := exported("running_sums", "a3")) and text.count("func.func") == 1
 

@@ -13,6 +13,7 @@ from tegula.ir.expr import AXES, ZERO, Buffer, Expr, Shape, const, nodes
 from tegula.schedule.context import outer_count
 from tegula.schedule.layout import memory_views
 from tegula.schedule.sweeps import pieces, replaced_in
+from tegula.targets.cuda.emitter import FP8
 from tegula.targets.cuda.facts import UNBOUNDED
 from tegula.targets.cuda.instructions import SHARED
 from tegula.targets.cuda.layouts import Layout
@@ -33,12 +34,16 @@ def _divides(x: Expr) -> bool:
     return x.op in ("floordiv", "mod") and x.args[1].value is None
 
 
+def _cost(x: Expr) -> int:
+    if x.op == "cast" and (x.dtype in FP8 or x.args[0].dtype in FP8):
+        return 16  # older GPUs have no instruction for it
+    cost = 8 if x.op in ("exp", "exp2", "div", "sqrt") else 60 if x.op in semantics.MATH or _divides(x) else 1
+    return cost * (4 if x.dtype.bits == 64 and cost > 1 else 1)
+
+
 def work(exprs: Sequence[Expr]) -> int:
     """About how many instructions an element takes."""
-    parts = [part for part in nodes(exprs) if part.shape and scalar.is_elementwise(part) and part.buffers]
-    cheap = "exp", "exp2", "div", "sqrt"
-    costs = (8 if x.op in cheap else 60 if x.op in semantics.MATH or _divides(x) else 1 for x in parts)
-    return 1 + sum(cost * (4 if part.dtype.bits == 64 and cost > 1 else 1) for cost, part in zip(costs, parts))
+    return 1 + sum(_cost(part) for part in nodes(exprs) if part.shape and scalar.is_elementwise(part) and part.buffers)
 
 
 class Sweep:
