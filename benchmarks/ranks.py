@@ -52,6 +52,7 @@ def against_mpi(length: int, in_place: bool) -> dict[str, float]:
 
 def contest(length: int, in_place: bool):
     """Each round is one job, in which both take turns."""
+    from benchmarks import floors
     from benchmarks.contest import Contest, Goal
 
     latest: dict[str, float] = {}
@@ -60,7 +61,9 @@ def contest(length: int, in_place: bool):
         latest.update(pld.run(against_mpi, 2, args=[length, in_place], target="cpu")[0])
         return latest["Tegula"]
 
-    return Contest(tegula, {"MPICH": lambda: latest["MPICH"]}, Goal(2))
+    # Both ranks read their operand and write their result, even if they tell each other nothing.
+    bounds = [] if in_place or length < 1 << 20 else [floors.memory(2 * 4 * length, 1, 1)]
+    return Contest(tegula, {"MPICH": lambda: latest["MPICH"]}, Goal(2), bounds)
 
 
 def cases(options):

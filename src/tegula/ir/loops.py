@@ -117,6 +117,7 @@ class Routine(Stmt):
 class Kernel(Stmt):
     """A task. Each worker that takes part runs `setup` once, and then `body` for some of the `count` blocks.
 
+    They lie in a `grid`, slowest axis first, and have the `indices`.
     `arena` is the address of `arena_size` bytes that belong to the worker. `cost` estimates the task's nanoseconds.
     """
 
@@ -124,11 +125,12 @@ class Kernel(Stmt):
     cost: Expr
     arena_size: int
     arena: Var
-    block: Var
+    grid: Shape
+    indices: tuple[Var, ...]
     setup: Region
     body: Region
 
-    USES, BINDS, REGIONS = ("count", "cost"), ("arena", "block"), ("setup", "body")
+    USES, BINDS, REGIONS = ("count", "cost", "grid"), ("arena", "indices"), ("setup", "body")
 
 
 def lanes(x: Expr) -> int:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tegula.ir import arrays, pointwise, scalar
-from tegula.ir.expr import AXES, Expr, Var, nodes
+from tegula.ir.expr import AXES, FALSE, TRUE, Expr, Var, nodes
 from tegula.ir.stmt import Let, Loop, Task, defined, walk
 from tegula.schedule.keeping import placing
+from tegula.types.dtypes import i64
 
 _TILE = 256  # elements, from which it matters where a tile comes from
 
@@ -34,3 +35,13 @@ def _choosing(task: Task) -> Iterator[Var]:
             yield from view.free
             if any(not scalars.isdisjoint(i.free) for i in view.args[1:-1]):
                 yield from task.indices  # it is looked up
+
+
+def following_block(grid: list[tuple[Var, Expr]]) -> dict[Expr, Expr]:
+    """The indices of the next block."""
+    indices, carry = dict[Expr, Expr](), TRUE
+    for position, (index, count) in reversed(list(enumerate(grid))):
+        advanced = index + scalar.cast(carry, i64)
+        carry = advanced >= count if position else FALSE
+        indices[index] = scalar.select(carry, 0, advanced)
+    return indices

@@ -11,16 +11,16 @@ import math
 
 from tegula.ir import arrays, pointwise, scalar
 from tegula.ir.accesses import contains, varies
-from tegula.ir.expr import FALSE, TRUE, Expr, Shape, Var, nodes
+from tegula.ir.expr import Expr, Shape, Var, nodes
 from tegula.ir.paddings import padded_memory
 from tegula.ir.stmt import Stmt, Store, Task, defined
 from tegula.schedule.context import Context
 from tegula.schedule.elements import prefetch
+from tegula.schedule.grids import following_block
 from tegula.schedule.keeping import placing
 from tegula.schedule.layout import LINE, last_long_axis, memory_views, turned_axis
 from tegula.schedule.streaming import Streams
 from tegula.types import limits
-from tegula.types.dtypes import i64
 
 _NARROW = 5 * LINE  # bytes of a tile's row
 _FEWEST_ROWS = 8
@@ -39,7 +39,7 @@ def lookahead(task: Task, grid: list[tuple[Var, Expr]], streams: Streams) -> dic
                 sweeps[pointwise.swept(value).shape][stmt] = value
             if value.op == "reduce" or not waiting.isdisjoint(value.free):
                 waiting |= target.buffers
-    inner, following, ahead = defined([task]) - set(task.indices), _following(grid), {}
+    inner, following, ahead = defined([task]) - set(task.indices), following_block(grid), {}
     for shape, values in sweeps.items():
         *_, last = stmts = list(values)
         if len(stmts) < (2 if streams.inputs or contains(values[last], "gather") else 3):
@@ -68,7 +68,7 @@ def prefetch_narrow_tiles(context: Context, task: Task, grid: list[tuple[Var, Ex
             continue
         tile = arrays.transpose(view) if turned_axis(view, assumptions) is not None else view
         if tile.shape[1].hi * tile.dtype.size <= _NARROW:
-            _prefetch_rows(context, arrays.substitute(tile, _following(grid)))
+            _prefetch_rows(context, arrays.substitute(tile, following_block(grid)))
 
 
 def _bounded(tile: Expr) -> Expr:
@@ -85,13 +85,3 @@ def _prefetch_rows(context: Context, tile: Expr) -> None:
             prefetch(context, tile, (number, scalar.minimum(tile.shape[1] - 1, column)))
 
     context.loop(tile.shape[0], row)
-
-
-def _following(grid: list[tuple[Var, Expr]]) -> dict[Expr, Expr]:
-    """The indices of the next block."""
-    indices, carry = dict[Expr, Expr](), TRUE
-    for position, (index, count) in reversed(list(enumerate(grid))):
-        advanced = index + scalar.cast(carry, i64)
-        carry = advanced >= count if position else FALSE
-        indices[index] = scalar.select(carry, 0, advanced)
-    return indices

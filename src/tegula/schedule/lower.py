@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tegula.ir import arrays, loops, scalar
 from tegula.ir.accesses import contains
-from tegula.ir.expr import ONE, ZERO, Buffer, Expr, Var, index_var
+from tegula.ir.expr import ONE, ZERO, Buffer, Expr, Var
 from tegula.ir.ranks import Invoke, Place
 from tegula.ir.stmt import (
     Function,
@@ -195,13 +195,10 @@ class _Lowering(Context):
         self.block = block = Block(Var("arena"), Region(), grid_order(task, steady), steady, [])
         self.streams = streams_of(task, self.sizes, self.machine, self.assumptions)
         self.ahead = lookahead(task, block.grid, self.streams)
-        number = index_var("block", count := scalar.product(task.counts))
+        grid, indices = tuple(size for _, size in block.grid), tuple(index for index, _ in block.grid)
         with self.region() as body:
-            indices = arrays.unravel(number, tuple(size for _, size in block.grid))
-            for (index, _), value in reversed(list(zip(block.grid, indices))):
-                self.emit(Let(index, value))
             prefetch_narrow_tiles(self, task, block.grid)
             body.body += self.body(task.body).body
         arena_size, cost = self.plan.arena_size and self.plan.arena_size + SLACK, costs.nanoseconds(task)
         self.plan, self.block, self.streams, self.location = host, None, Streams(), task.location
-        self.emit(loops.Kernel(count, cost, arena_size, block.arena, number, block.setup, body))
+        self.emit(loops.Kernel(scalar.product(grid), cost, arena_size, block.arena, grid, indices, block.setup, body))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tegula.ir import loops, scalar
-from tegula.ir.expr import Expr, const
+from tegula.ir import arrays, loops, scalar
+from tegula.ir.expr import Expr, const, index_var
 from tegula.ir.printer import show
 from tegula.ir.stmt import Check, Function, Wave, needed, walk
 from tegula.passes.peers import reach_peers, waits
 from tegula.passes.pipeline import optimise
 from tegula.schedule.context import NO_MEMORY
+from tegula.schedule.grids import following_block
 from tegula.schedule.lower import to_loops
 from tegula.schedule.machine import Machine
 from tegula.schedule.streaming import Stream
@@ -62,6 +63,7 @@ class _TaskFunction(HostFunction):
     def write(self, subject: int | None) -> tuple[str, list[Expr]]:
         """The function's body, and what the host has to put in its record. With a `subject`, it notes its times."""
         kernel = self.kernel
+        ahead = following_block(list(zip(kernel.indices, kernel.grid)))
         if subject is not None:
             self.Note(Note(START, subject))
         if kernel.arena_size:
@@ -77,13 +79,17 @@ class _TaskFunction(HostFunction):
         def run(first: list[Value]) -> tuple[list[Value], Value]:
             last = self.effect("i64", f"load i64, {OWNER}")
 
-            def block(number: list[Value]) -> tuple[list[Value], Value]:
-                self.bind(kernel.block, number[0])
+            def block(carried: list[Value]) -> tuple[list[Value], Value]:
+                """The indices are counted on, since a division would hold up each block's first loads."""
+                number, *indices = carried
+                self._bind_all(kernel.indices, indices)
                 self.region(kernel.body)
-                following = self.instruction("add", number[0], Value("i64", "1"))
-                return [following], self.instruction("icmp slt", following, last, "i1")
+                following = self.instruction("add", number, Value("i64", "1"))
+                again = self.instruction("icmp slt", following, last, "i1")
+                return [following, *(self.value(ahead[index]) for index in kernel.indices)], again
 
-            self.loop(Value("i1", "true"), first, block)
+            self.bind(start := index_var("block", kernel.count), first[0])
+            self.loop(Value("i1", "true"), [*first, *map(self.value, arrays.unravel(start, kernel.grid))], block)
             return claim()
 
         first, any_left = claim()
