@@ -131,7 +131,7 @@ def crossed_axis(x: Expr, assumptions: Assumptions) -> int | None:
         return None
     for axis in reversed(others[:-1]):
         is_closer = (steps[axis] > 0) & (steps[axis] < steps[others[-1]])
-        if assumptions.decide(is_closer & (x.shape[last] * x.dtype.size <= _SHORT_ROW)):
+        if assumptions.decide(is_closer & (assumptions.ceiling(x.shape[last]) <= _SHORT_ROW // x.dtype.size)):
             return axis
     return None
 

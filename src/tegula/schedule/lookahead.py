@@ -11,6 +11,7 @@ import math
 
 from tegula.ir import arrays, pointwise, scalar
 from tegula.ir.accesses import contains, varies
+from tegula.ir.assumptions import Assumptions
 from tegula.ir.expr import Expr, Shape, Var, nodes
 from tegula.ir.paddings import padded_memory
 from tegula.ir.stmt import Stmt, Store, Task, defined
@@ -18,7 +19,7 @@ from tegula.schedule.context import Context
 from tegula.schedule.elements import prefetch
 from tegula.schedule.grids import following_block
 from tegula.schedule.keeping import placing
-from tegula.schedule.layout import LINE, last_long_axis, memory_views, turned_axis
+from tegula.schedule.layout import LINE, crossed_axis, last_long_axis, memory_views, turned_axis
 from tegula.schedule.streaming import Streams
 from tegula.types import limits
 
@@ -26,10 +27,16 @@ _NARROW = 5 * LINE  # bytes of a tile's row
 _FEWEST_ROWS = 8
 _LARGEST_TILE = 24 << 10  # bytes, so that the next one does not push this one out of the first cache
 _CACHED = 1 << 22  # bytes of a tensor
+_FAR = 1 << 24  # bytes of a tensor that, with a copy of it, fills the last cache
 
 
-def lookahead(task: Task, grid: list[tuple[Var, Expr]], streams: Streams) -> dict[Stmt, list[Expr]]:
-    """What the second sweep of each shape prefetches: the next block's inputs, and a later sweep's output."""
+def lookahead(
+    task: Task, grid: list[tuple[Var, Expr]], streams: Streams, assumptions: Assumptions
+) -> dict[Stmt, list[Expr]]:
+    """What the second sweep of each shape prefetches: the next block's inputs, and a later sweep's output.
+
+    An only sweep prefetches the short rows that it reads out of their order.
+    """
     sweeps: dict[Shape, dict[Stmt, Expr]] = collections.defaultdict(dict)
     waiting: set[Expr] = set()  # totals, and what has been made of them
     for stmt in task.body.body:
@@ -42,6 +49,10 @@ def lookahead(task: Task, grid: list[tuple[Var, Expr]], streams: Streams) -> dic
     inner, following, ahead = defined([task]) - set(task.indices), following_block(grid), {}
     for shape, values in sweeps.items():
         *_, last = stmts = list(values)
+        if len(stmts) == 1:
+            views = memory_views([arrays.viewed_at_leaves(values[last])])
+            crossed = (x for x in views if x.free.isdisjoint(inner) and _is_crossed_and_far(x, assumptions))
+            ahead[last] = [arrays.substitute(view, following) for view in crossed]
         if len(stmts) < (2 if streams.inputs or contains(values[last], "gather") else 3):
             continue
         second = next((stmt for stmt in stmts[1:] if not waiting.isdisjoint(values[stmt].free)), stmts[1])
@@ -51,6 +62,13 @@ def lookahead(task: Task, grid: list[tuple[Var, Expr]], streams: Streams) -> dic
         views += [last.target] if isinstance(last, Store) and last is not second else []
         ahead[second] = [view for view in views if view.free.isdisjoint(inner | streams.outputs)]
     return ahead
+
+
+def _is_crossed_and_far(view: Expr, assumptions: Assumptions) -> bool:
+    elements = scalar.product(arrays.unview(view)[0].shape)
+    return crossed_axis(view, assumptions) is not None and not assumptions.at_most(
+        elements, _FAR // view.dtype.size - 1
+    )
 
 
 def prefetch_narrow_tiles(context: Context, task: Task, grid: list[tuple[Var, Expr]]) -> None:

@@ -194,7 +194,7 @@ class _Lowering(Context):
         host, self.plan = self.plan, Plan()
         self.block = block = Block(Var("arena"), Region(), grid_order(task, steady), steady, [])
         self.streams = streams_of(task, self.sizes, self.machine, self.assumptions)
-        self.ahead = lookahead(task, block.grid, self.streams)
+        self.ahead = lookahead(task, block.grid, self.streams, self.assumptions)
         grid, indices = tuple(size for _, size in block.grid), tuple(index for index, _ in block.grid)
         with self.region() as body:
             prefetch_narrow_tiles(self, task, block.grid)
