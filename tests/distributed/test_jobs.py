@@ -47,6 +47,7 @@ def of_one():
 
 def of_two():
     some_reductions(0, 2)
+    checks.allreduce_of_any_length(checks.HOST, [4_000_037])  # which is stored past the caches
     checks.views_and_outputs()
     checks.numbers()
     checks.atomic_puts(checks.HOST, ["f32", "bf16", "bool"])

@@ -79,7 +79,7 @@ def total(link: Value, side: Value, own: Value, rule: Value) -> Value:
     rows = links.fitted(link.slots[side], own)
     if rule.root is not None:
         return rows[rule.root]
-    return rule.combine(own, rows[1 - link.rank]) if link.size == 2 else rule.fold(rows, 0)
+    return rule.combine(own, rows[(link.rank + 1) % 2]) if link.size == 2 else rule.fold(rows, 0)
 
 
 @tg.jit
@@ -107,9 +107,10 @@ def in_two_steps(link: Value, x: Value, out: Value, rule: Value) -> None:
             peer = (link.rank + distance) % link.size
             offer(link, peer, links.cut(x, start + peer * share, share), rule)
         own, side = links.cut(x, start + link.rank * share, share), meet(link)
-        result = links.fitted(out[start + link.rank * share :], own)
+        result = links.fitted(link.slots[side, (link.rank + 1) % link.size], own)
         result[...] = total(link, side, own, rule)
-        for distance in range(1, link.size):
+        links.fitted(out[start + link.rank * share :], own)[...] = result
+        for distance in range(1 if link.is_spread else 2, link.size):
             peer = (link.rank + distance) % link.size
             if link.is_spread:
                 send(link, peer, result)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from tegula.ir import arrays, scalar
 from tegula.ir.expr import ZERO, Expr, Shape, Var, const
-from tegula.ir.stmt import Loop, Stmt, Task, defined
+from tegula.ir.stmt import Let, Loop, Stmt, Task, defined
 from tegula.types.dtypes import f64
 
 
@@ -16,6 +16,12 @@ class Amounts:
     def __init__(self, task: Task, sizes: Mapping[Expr, Expr] | None = None) -> None:
         indices = (var for var in defined([task]) if isinstance(var, Var) and var.below is not None)
         self._first: dict[Expr, Expr] = {**dict.fromkeys(indices, ZERO), **(sizes or {})}
+
+    def name(self, stmts: Iterable[Stmt]) -> None:
+        """Looks through the scalars that these define."""
+        for stmt in stmts:
+            if isinstance(stmt, Let) and stmt.value is not None and not arrays.is_array(stmt.value):
+                self._first[stmt.var] = self.first(stmt.value)
 
     def first(self, extent: Expr) -> Expr:
         return arrays.substitute(extent, self._first)

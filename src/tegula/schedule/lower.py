@@ -76,6 +76,7 @@ class _Lowering(Context):
         self.by_rows = {var for stmt in special for var in (*mentioned(stmt), *stmt.defines)}
         self.loop_around = {each: loop for loop in statements if isinstance(loop, Loop) for each in loop.body.body}
         self.sizes: dict[Expr, Expr] = {}  # the host's scalars that follow from the arguments' sizes
+        self.ranks = 1
         self.ahead: dict[Stmt, list[Expr]] = {}
         self.products: dict[Expr, Expr] = {}  # a product that each buffer is padded for, to be written straight to it
         for stmt in statements:
@@ -144,6 +145,8 @@ class _Lowering(Context):
             self.show(stmt)
         elif isinstance(stmt, Place | Invoke):
             resolve(self, stmt)
+            if isinstance(stmt, Invoke) and stmt.name == "rank":  # the first rank's sizes stand for those of all
+                self.sizes[stmt.var], self.ranks = ZERO, stmt.words[0].value
         elif isinstance(stmt, Task):
             self._kernel(interleaved(stmt, self.assumptions))
         else:
@@ -193,7 +196,7 @@ class _Lowering(Context):
         steady = (needed([task]) | set(task.indices)) - written([task])
         host, self.plan = self.plan, Plan()
         self.block = block = Block(Var("arena"), Region(), grid_order(task, steady), steady, [])
-        self.streams = streams_of(task, self.sizes, self.machine, self.assumptions)
+        self.streams = streams_of(task, self.sizes, self.ranks, self.machine, self.assumptions)
         self.ahead = lookahead(task, block.grid, self.streams, self.assumptions)
         grid, indices = tuple(size for _, size in block.grid), tuple(index for index, _ in block.grid)
         with self.region() as body:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tegula.ir import loops, scalar
 from tegula.ir.assumptions import Assumptions
 from tegula.ir.expr import Buffer, Expr, Shape, const
+from tegula.ir.ranks import Invoke, Place
 from tegula.ir.stmt import Check, If, Let, Loop, Store, Task, needed, walk
 from tegula.schedule.amounts import Amounts, repeated
 from tegula.schedule.layout import FEW
@@ -20,11 +21,12 @@ _CACHES = 46 * 2.0**20  # bytes, up to which what a task has stored may still be
 _FILLED = 2 * _CACHES  # the same for a task that only stores, which the caches absorb for longer
 _LARGE = 2.0**22  # bytes of a tensor that is worth the trouble
 _SHORTEST_ROW = 1024.0  # bytes. The lines at the ends of a row that is stored have to be read all the same
+_PLAIN = Let, Store, Check, If, Loop, Place, Invoke
 
 
 @dataclass(eq=False)
 class Stream(loops.Write):
-    """Stores whole cache lines without reading them. Other threads see them only after the kernel has ended."""
+    """Stores whole cache lines without reading them. Others see them once the kernel ends or calls its job."""
 
 
 class Streams(NamedTuple):
@@ -32,8 +34,10 @@ class Streams(NamedTuple):
     outputs: frozenset[Buffer] = frozenset()
 
 
-def streams_of(task: Task, sizes: Mapping[Expr, Expr], machine: Machine, assumptions: Assumptions) -> Streams:
-    """`sizes` has the values of the host's scalars."""
+def streams_of(
+    task: Task, sizes: Mapping[Expr, Expr], ranks: int, machine: Machine, assumptions: Assumptions
+) -> Streams:
+    """`sizes` has the values of the host's scalars. The `ranks` do the same work, and may share the caches."""
     amounts = Amounts(task, sizes)
 
     def size(x: Expr, shape: Shape) -> Expr:
@@ -41,16 +45,16 @@ def streams_of(task: Task, sizes: Mapping[Expr, Expr], machine: Machine, assumpt
 
     tensors = sorted((var for var in needed([task]) if isinstance(var, Buffer)), key=lambda var: var.order)
     known = {tensor: total for tensor in tensors if assumptions.knows(total := size(tensor, _distinct(tensor)))}
-    if not assumptions.decide((total := sum(known.values(), const(0, f64))) > _LAST_CACHE):
+    if not assumptions.decide((total := sum(known.values(), const(0, f64)) * ranks) > _LAST_CACHE):
         return Streams()
     stmts = list(walk(task.body.body))
-    read = {
-        x for stmt in stmts for use in ([stmt.value] if isinstance(stmt, Store) else stmt.uses) for x in use.buffers
-    }
+    amounts.name(stmts)
+    uses = ([stmt.value] if isinstance(stmt, Store) else stmt.uses for stmt in stmts if not isinstance(stmt, Invoke))
+    read = {x for each in uses for use in each for x in use.buffers}
     inputs = frozenset(tensor for tensor in known if tensor in read and assumptions.decide(known[tensor] >= _LARGE))
     if not assumptions.decide(total > (_CACHES if inputs else _FILLED)):
         return Streams(inputs)
-    if not machine.has("avx2") or not all(isinstance(stmt, Let | Store | Check | If | Loop) for stmt in stmts):
+    if not machine.has("avx2") or not all(isinstance(stmt, _PLAIN) for stmt in stmts):
         return Streams(inputs)
     outputs: set[Buffer] = set()
     stores = ((x.target, counts) for x, counts in repeated(task.body.body, task.counts) if isinstance(x, Store))

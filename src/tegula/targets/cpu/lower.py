@@ -7,6 +7,7 @@ from collections.abc import Callable
 from tegula.ir import arrays, loops, scalar
 from tegula.ir.expr import Expr, const, index_var
 from tegula.ir.printer import show
+from tegula.ir.ranks import Invoke
 from tegula.ir.stmt import Check, Function, Wave, needed, walk
 from tegula.passes.peers import reach_peers, waits
 from tegula.passes.pipeline import optimise
@@ -103,6 +104,10 @@ class _TaskFunction(HostFunction):
         """Ends the stores that went past the caches, before anyone else can use their memory."""
         if self.streams:
             self.effect("void", "call void @llvm.x86.sse.sfence()")
+
+    def Invoke(self, stmt: Invoke) -> None:
+        self._fence()
+        super().Invoke(stmt)
 
     def leave_if(self, condition: Value, result: Callable[[], str]) -> None:
         def fenced() -> str:
