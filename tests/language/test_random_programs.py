@@ -25,6 +25,10 @@ def test_on_the_host(seed):
     check(drawn(seed), ON_THE_HOST[seed % len(ON_THE_HOST)])
 
 
+def test_a_reduction_of_a_padding_that_tiling_has_cut():
+    check(drawn(900549), "eager-1")
+
+
 @pytest.mark.parametrize("seed", range(200, 212))
 def test_what_the_passes_look_for_at_several_sizes(seed):
     check_resized(drawn(seed, "idioms"), f"eager-{(1, 2, 3)[seed % 3]}")

@@ -31,6 +31,12 @@ def sweep(context: Context, outputs: Sequence[Output], ahead: Sequence[Expr] = (
         _in_order(context, outputs, ahead)
         return
     ((target, value, _),) = outputs
+    if value.op == "reduce":  # of a padding that could be masked when it was fused, but not since it was tiled
+        x = value.args[0]
+        with context.scratch(x.dtype, x.shape, context.row_multiples(x.shape)) as copy:
+            sweep(context, [Output(copy, x)])
+            _in_order(context, [outputs[0]._replace(value=arrays.reduce(value.attr[0], copy, value.attr[1]))], ())
+        return
     for piece in pieces(target, value):
         _in_order(context, [Output(*piece)], ())
 
