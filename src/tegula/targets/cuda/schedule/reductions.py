@@ -20,6 +20,7 @@ from tegula.targets.cuda.schedule.sweeps import Sweep, Totals, deliver, receivin
 from tegula.types.dtypes import f8e8m0, i64
 
 _WORTH_A_BRANCH = 16  # registers whose masks a full tile skips
+_MOST_PINNED = 64  # terms that are computed before that branch, and so are all in registers at once
 
 
 def reduce(kernel: Kernel, layout: Layout, target: Expr, value: Expr, whole: bool) -> None:
@@ -73,7 +74,8 @@ def accumulate(frame: Frame, x: Expr, kind: str, axes: Sequence[int], totals: To
     granules = {axis: _granule(frame, axis) for axis in axes}
     if len(frame.registers) < _WORTH_A_BRANCH or frame.all_valid(axes) is TRUE:
         return added(frame.valid(axes, granules))
-    operands = list(map(kernel.pinned, operands))
+    if len(frame.registers) <= _MOST_PINNED:
+        operands = list(map(kernel.pinned, operands))
 
     def at_an_edge() -> list[Expr]:
         return added(frame.at_an_edge(axes).valid(axes, granules))
