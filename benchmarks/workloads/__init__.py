@@ -9,6 +9,7 @@ from benchmarks.workloads import (
     imaging,
     losses,
     products,
+    sampling,
     science,
     serving,
     signals,
@@ -16,7 +17,7 @@ from benchmarks.workloads import (
     vision,
 )
 
-FIELDS = training, losses, serving, vision, colours, imaging, signals, science, analysis, products
+FIELDS = training, losses, serving, sampling, vision, colours, imaging, signals, science, analysis, products
 WORKLOADS = [each for field in FIELDS for each in field.WORKLOADS]
 
 

@@ -268,6 +268,34 @@ def torch_pearson_residuals(counts):
     return residuals, residuals.square().sum(1)
 
 
+@tg.jit
+def most_alike(queries, items):
+    """The ten best cosines of each query."""
+    cosines = (queries @ items.T) * tg.rsqrt(tg.row_sum(queries * queries)) * tg.rsqrt(tg.sum(items * items, 1))
+    return tg.topk(cosines, 10)[0]
+
+
+def torch_most_alike(queries, items):
+    return ((queries @ items.T) / queries.norm(dim=1, keepdim=True) / items.norm(dim=1)).topk(10).values
+
+
+@tg.jit
+def gradient_bins(bins, gradients, ROWS: tg.Const[int] = 4096):
+    """For each feature of a boosted tree, the sum of the gradients in each of its bins, and of those below."""
+    features, rows = bins.shape
+    out = tg.full([features, 256], 0.0)
+    for feature in tg.spmd(features):
+        for start in range(0, rows, ROWS):
+            own = tg.load(bins, [feature, start], [ROWS])
+            tg.scatter_update(out[feature], own, tg.load(gradients, [start], [ROWS]), atomic="add")
+    return tg.cumsum(out, 1)
+
+
+def torch_gradient_bins(bins, gradients):
+    out = gradients.new_zeros(len(bins), 256)
+    return out.scatter_add_(1, bins.long(), gradients.expand(bins.shape)).cumsum(1)
+
+
 WORKLOADS = [
     Workload(nearest_centre, torch_nearest_centre, centre_inputs, (37, 5, 9), (1024, 16, 32), (50021, 100, 50)),
     Workload(column_summary, torch_column_summary, table_inputs, (131, 19), (1000, 32), (100003, 57)),
@@ -356,5 +384,21 @@ WORKLOADS = [
         (9, 37),
         (100, 200),
         (2701, 1303),
+    ),
+    Workload(
+        most_alike,
+        torch_most_alike,
+        lambda q, n, d: (torch.randn(q, d), torch.randn(n, d)),
+        (3, 37, 19),
+        (4, 1000, 96),
+        (23, 50021, 120),
+    ),
+    Workload(
+        gradient_bins,
+        torch_gradient_bins,
+        lambda f, n: (torch.randint(256, (f, n), dtype=torch.uint8), torch.randn(n)),
+        (3, 37),
+        (12, 2000),
+        (29, 200003),
     ),
 ]

@@ -56,6 +56,39 @@ def torch_cost_volume(left, right, shifts):
     return torch.stack([(left[:, :, shifts:] * right[:, :, shifts - d : W - d]).sum(0) for d in range(shifts)])
 
 
+@tg.jit
+def pool_regions(features, boxes, CHANNELS: tg.Const[int] = 256):
+    """A grid of 7 by 7 bilinear samples from each box, of features whose channels come last."""
+    out = tg.create_tensor([len(boxes), 7, 7, features.shape[2]], tg.f32)
+    for n, i in tg.spmd(len(boxes), 7):
+        y = boxes[n, 0] + (i + 0.5) / 7 * boxes[n, 2]
+        top = int(y)
+        for j in range(7):
+            x = boxes[n, 1] + (j + 0.5) / 7 * boxes[n, 3]
+            left = int(x)
+            upper, lower = (
+                tg.load(features, [row, left, 0], [CHANNELS]) * (left + 1 - x)
+                + tg.load(features, [row, left + 1, 0], [CHANNELS]) * (x - left)
+                for row in (top, top + 1)
+            )
+            tg.store(upper + (lower - upper) * (y - top), [n, i, j, 0], out)
+    return out
+
+
+def torch_pool_regions(features, boxes):
+    steps = (torch.arange(7) + 0.5) / 7
+    y, x = (boxes[:, k, None] + steps * boxes[:, k + 2, None] for k in (0, 1))
+    y, x = y[:, :, None], x[:, None]
+    top, left = y.long(), x.long()
+    across, down = (x - left)[..., None], (y - top)[..., None]
+    upper, lower = (features[row, left] * (1 - across) + features[row, left + 1] * across for row in (top, top + 1))
+    return upper + (lower - upper) * down
+
+
+def region_inputs(side, channels, count):
+    return torch.randn(side, side, channels), torch.rand(count, 4) * (side - 2) / 2
+
+
 WORKLOADS = [
     Workload(
         separable_blur,
@@ -81,5 +114,8 @@ WORKLOADS = [
         (3, 2, 37, 4),
         (8, 16, 64, 24),
         (32, 135, 241, 24),
+    ),
+    Workload(
+        pool_regions, torch_pool_regions, region_inputs, (9, 19, 3), (25, 64, 10), (101, 200, 301), reads_all=False
     ),
 ]

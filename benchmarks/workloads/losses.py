@@ -1,6 +1,7 @@
 """Losses, and the sampling and returns that feed them."""
 
 import torch
+import torch.nn.functional as F
 
 import tegula as tg
 from benchmarks.workloads.workload import Workload
@@ -152,6 +153,24 @@ def torch_discounted_returns(rewards, ended, discount):
     return torch.stack(rows[:0:-1])
 
 
+@tg.jit
+def focal_loss(logits, labels):
+    """The total over anchors and classes, and its gradient."""
+    sign = tg.where(labels[:, None] == tg.arange(logits.shape[1]), 1.0, -1.0)
+    z = logits * sign
+    miss, surprise = tg.sigmoid(-z), tg.log1p(tg.exp(-abs(z))) + tg.relu(-z)
+    weight = tg.where(sign > 0, 0.25, 0.75) * miss * miss
+    return tg.sum(weight * surprise, keepdims=True), -sign * weight * (miss + 2 * (1 - miss) * surprise)
+
+
+def torch_focal_loss(logits, labels):
+    sign = torch.where(labels[:, None] == torch.arange(logits.shape[1]), 1.0, -1.0)
+    z = logits * sign
+    miss, surprise = torch.sigmoid(-z), F.softplus(-z)
+    weight = torch.where(sign > 0, 0.25, 0.75) * miss * miss
+    return (weight * surprise).sum().reshape(1, 1), -sign * weight * (miss + 2 * (1 - miss) * surprise)
+
+
 WORKLOADS = [
     Workload(cross_entropy, torch_cross_entropy, cross_entropy_inputs, (3, 2100), (64, 1000), (127, 50257)),
     Workload(
@@ -204,5 +223,13 @@ WORKLOADS = [
         (5, 37),
         (8, 1024),
         (16, 131075),
+    ),
+    Workload(
+        focal_loss,
+        torch_focal_loss,
+        lambda a, c: (torch.randn(a, c), torch.randint(c, (a,))),
+        (9, 19),
+        (300, 91),
+        (49105, 91),
     ),
 ]

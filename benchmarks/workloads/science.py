@@ -292,6 +292,50 @@ def torch_lorenz_step(state, dt):
     return state + dt * lorenz(state + dt / 2 * lorenz(state, torch.cat), torch.cat)
 
 
+def divergence_and_curl(v):
+    dx, dy, dz = (
+        v[2:, 1:-1, 1:-1] - v[:-2, 1:-1, 1:-1],
+        v[1:-1, 2:, 1:-1] - v[1:-1, :-2, 1:-1],
+        v[1:-1, 1:-1, 2:] - v[1:-1, 1:-1, :-2],
+    )
+    a, b, c = dy[..., 2] - dz[..., 1], dz[..., 0] - dx[..., 2], dx[..., 1] - dy[..., 0]
+    return (dx[..., 0] + dy[..., 1] + dz[..., 2]) / 2, (a * a + b * b + c * c) / 4
+
+
+@tg.jit
+def enstrophy(velocity):
+    """The divergence and the squared curl of a field whose three components lie side by side."""
+    return divergence_and_curl(velocity)
+
+
+@tg.jit
+def pair_forces(positions, neighbours, ATOMS: tg.Const[int] = 16, MOST: tg.Const[int] = 64):
+    """Lennard-Jones forces from a list of each atom's neighbours."""
+    forces = tg.create_tensor(positions.shape, tg.f32)
+    for block in tg.spmd(tg.cdiv(len(positions), ATOMS)):
+        own = tg.load(positions, [block * ATOMS, 0], [ATOMS, 3])
+        others = tg.load(neighbours, [block * ATOMS, 0], [ATOMS, MOST])
+        gaps = [own[:, k : k + 1] - positions[:, k][others] for k in range(3)]
+        inverse = 1 / (gaps[0] * gaps[0] + gaps[1] * gaps[1] + gaps[2] * gaps[2] + 1)
+        sixth = inverse * inverse * inverse
+        strength = 24 * inverse * sixth * (2 * sixth - 1)
+        for k in range(3):
+            tg.store(tg.row_sum(strength * gaps[k]), [block * ATOMS, k], forces)
+    return forces
+
+
+def torch_pair_forces(positions, neighbours):
+    gaps = positions[:, None] - positions[neighbours]
+    inverse = 1 / ((gaps * gaps).sum(-1, keepdim=True) + 1)
+    sixth = inverse**3
+    return (24 * inverse * sixth * (2 * sixth - 1) * gaps).sum(1)
+
+
+def atom_inputs(atoms, each):
+    near = (torch.arange(atoms)[:, None] + torch.randint(-500, 500, (atoms, each))) % atoms
+    return torch.randn(atoms, 3), near.int()
+
+
 WORKLOADS = [
     Workload(
         heat_step,
@@ -363,4 +407,13 @@ WORKLOADS = [
     ),
     Workload(spring_energies, torch_spring_energies, spring_inputs, (9, 37), (1000, 3000), (100003, 600011)),
     Workload(lorenz_step, torch_lorenz_step, lambda n: (torch.randn(n, 3), 0.01), (37,), (3000,), (700001,)),
+    Workload(
+        enstrophy,
+        divergence_and_curl,
+        lambda *shape: (torch.randn(*shape, 3),),
+        (4, 5, 21),
+        (20, 22, 34),
+        (129, 125, 131),
+    ),
+    Workload(pair_forces, torch_pair_forces, atom_inputs, (37, 19), (500, 40), (50021, 57)),
 ]

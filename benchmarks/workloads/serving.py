@@ -7,7 +7,11 @@ import tegula as tg
 from benchmarks.workloads.workload import Workload
 
 Table = tg.Tensor[tg.f32, ("R", "W")]
+
+
 Activations = tg.Tensor[tg.bf16, ("R", "W")]
+
+
 Queries = tg.Tensor[tg.f32, ("B", "H", "G", "D")]
 
 
@@ -113,24 +117,6 @@ def residual_inputs(rows, width):
 
 
 @tg.jit
-def penalised_choice(logits, counts, noise, temperatures):
-    """The next token of each sequence, by adding Gumbel noise to penalised logits."""
-    seen = counts > 0
-    scores = tg.where(seen, tg.where(logits > 0, logits / 1.25, logits * 1.25), logits) - 0.25 * counts
-    return tg.argmax(scores / temperatures[:, None] - tg.log(-tg.log(noise)), 1)
-
-
-def torch_penalised_choice(logits, counts, noise, temperatures):
-    scores = torch.where(counts > 0, torch.where(logits > 0, logits / 1.25, logits * 1.25), logits) - 0.25 * counts
-    return (scores / temperatures[:, None] - (-noise.log()).log()).argmax(1)
-
-
-def choice_inputs(*shape):
-    counts = (torch.randint(50, shape) - 46).relu().int()
-    return torch.randn(shape), counts, torch.rand(shape), torch.rand(shape[0]) + 0.5
-
-
-@tg.jit
 def pooled_embedding(hidden, mask):
     """The mean over each sequence's real tokens, scaled to unit length."""
     mean = tg.sum(hidden * mask[:, :, None], 1) / tg.sum(mask, 1, keepdims=True)
@@ -210,46 +196,6 @@ def cache_inputs(tokens, heads, width):
 
 
 @tg.jit
-def allow_tokens(logits, bits, WORDS: tg.Const[int] = 128):
-    """A grammar's mask, with a bit for each token. The logits of the others become very low."""
-    out = tg.create_tensor(logits.shape, logits.dtype)
-    for row, i in tg.spmd(logits.shape[0], tg.cdiv(bits.shape[1], WORDS)):
-        words = tg.load(bits, [row, i * WORDS], [WORDS], pad=0)
-        allowed = ((words[:, None] >> tg.arange(32)) & 1).reshape([32 * WORDS])
-        x = tg.load(logits, [row, i * 32 * WORDS], [32 * WORDS], pad=0)
-        tg.store(tg.where(allowed == 1, x, -1e4), [row, i * 32 * WORDS], out)
-    return out
-
-
-def torch_allow_tokens(logits, bits):
-    allowed = ((bits[:, :, None] >> torch.arange(32, dtype=torch.int32)) & 1).flatten(1)[:, : logits.shape[1]]
-    return torch.where(allowed == 1, logits, -1e4)
-
-
-def grammar_inputs(rows, tokens):
-    return torch.randn(rows, tokens), torch.randint(-(2**31), 2**31, (rows, -(-tokens // 32)), dtype=torch.int32)
-
-
-@tg.jit
-def token_scores(logits, tokens, cap: float):
-    """The log probability of each chosen token, and each row's entropy, after a soft cap."""
-    x = cap * tg.tanh(tg.cast(logits, tg.f32) / cap)
-    x = x - tg.row_max(x)
-    e = tg.exp(x)
-    total = tg.row_sum(e)
-    return tg.gather(x, tokens) - tg.log(total), tg.log(total) - tg.row_sum(e * x) / total
-
-
-def torch_token_scores(logits, tokens, cap):
-    logp = (cap * (logits.float() / cap).tanh()).log_softmax(-1)
-    return logp.gather(1, tokens), -(logp.exp() * logp).sum(-1, keepdim=True)
-
-
-def token_inputs(rows, classes):
-    return (3 * torch.randn(rows, classes)).bfloat16(), torch.randint(classes, (rows, 1)), 30.0
-
-
-@tg.jit
 def gate_and_scale(projected: Activations, GROUP: tg.Const[int] = 128):
     """SwiGLU of a projection's halves, with each group of results scaled to the range of fp8."""
     rows, width = projected.shape[0], projected.shape[1] // 2
@@ -271,25 +217,6 @@ def torch_gate_and_scale(projected):
 
 
 @tg.jit
-def guided_step(x, noises, guidance: float, alpha: float, next_alpha: float):
-    """A diffusion sampler's step. `noises` holds the predictions without a prompt, and then those with one."""
-    plain, prompted = noises[: x.shape[0]], noises[x.shape[0] :]
-    noise = plain + guidance * (prompted - plain)
-    clean = tg.clamp((x - (1 - alpha) ** 0.5 * noise) / alpha**0.5, -1, 1)
-    return next_alpha**0.5 * clean + (1 - next_alpha) ** 0.5 * noise
-
-
-def torch_guided_step(x, noises, guidance, alpha, next_alpha):
-    noise = torch.lerp(*noises.chunk(2), guidance)
-    clean = ((x - (1 - alpha) ** 0.5 * noise) / alpha**0.5).clamp(-1, 1)
-    return next_alpha**0.5 * clean + (1 - next_alpha) ** 0.5 * noise
-
-
-def diffusion_inputs(n, *shape):
-    return torch.randn(n, *shape).bfloat16(), torch.randn(2 * n, *shape).bfloat16(), 3.0, 0.5, 0.6
-
-
-@tg.jit
 def modulated_norm(x, scale, shift, ROWS: tg.Const[int] = 4):
     """A layer norm whose scale and shift belong to each sequence."""
     batch, tokens, width = x.shape
@@ -308,26 +235,6 @@ def torch_modulated_norm(x, scale, shift):
 
 def modulation_inputs(batch, tokens, width):
     return torch.randn(batch, tokens, width).bfloat16(), *torch.randn(2, batch, width).bfloat16()
-
-
-@tg.jit
-def unlikely_tokens(logits, temperatures, share: float):
-    """Probabilities without those below a share of the largest."""
-    x = logits / temperatures[:, None]
-    e = tg.exp(x - tg.row_max(x))
-    kept = tg.where(e >= share, e, 0.0)
-    return kept / tg.row_sum(kept)
-
-
-def torch_unlikely_tokens(logits, temperatures, share):
-    p = (logits / temperatures[:, None]).softmax(-1)
-    kept = torch.where(p >= share * p.amax(-1, keepdim=True), p, 0.0)
-    return kept / kept.sum(-1, keepdim=True)
-
-
-def sampling_inputs(*shape):
-    """Whole logits, so that none lies near the threshold."""
-    return torch.randint(-9, 9, shape).float(), torch.randint(1, 3, shape[:1]).float(), 0.06
 
 
 @tg.jit
@@ -374,6 +281,23 @@ def sequence_inputs(sequences, longest, width):
     return torch.randn(int(starts[-1]), width), starts
 
 
+@tg.jit
+def quantise_keys(keys):
+    """Each channel of each head, over groups of 32 tokens, as its least value, a step, and a count of steps."""
+    heads, tokens, width = keys.shape
+    groups = keys.reshape(heads, tokens // 32, 32, width)
+    low = tg.amin(groups, 2, keepdims=True)
+    step = (tg.amax(groups, 2, keepdims=True) - low) / 255
+    return tg.cast(tg.round((groups - low) / step), tg.u8), low, step
+
+
+def torch_quantise_keys(keys):
+    groups = keys.unflatten(1, (-1, 32))
+    low, high = groups.aminmax(dim=2, keepdim=True)
+    step = (high - low) / 255
+    return ((groups - low) / step).round().to(torch.uint8), low, step
+
+
 WORKLOADS = [
     Workload(
         paged_attention, torch_paged_attention, paged_inputs, (2, 2, 3, 8, 2), (1, 4, 4, 64, 16), (13, 4, 7, 128, 63)
@@ -390,7 +314,6 @@ WORKLOADS = [
         embedding_bag, torch_embedding_bag, bag_inputs, (11, 19, 3), (1000, 64, 64), (200003, 96, 4099), reads_all=False
     ),
     Workload(add_norm_quantise, torch_add_norm_quantise, residual_inputs, (3, 37), (16, 2048), (1531, 2880)),
-    Workload(penalised_choice, torch_penalised_choice, choice_inputs, (3, 70), (1, 32000), (31, 128257), tolerance=0),
     Workload(pooled_embedding, torch_pooled_embedding, pooling_inputs, (2, 5, 37), (4, 64, 384), (33, 251, 768)),
     Workload(
         merge_experts, torch_merge_experts, expert_inputs, (3, 2, 37), (16, 4, 1024), (1021, 6, 2880), tolerance=1e-2
@@ -406,8 +329,6 @@ WORKLOADS = [
         tolerance=1e-2,
         reads_all=False,
     ),
-    Workload(allow_tokens, torch_allow_tokens, grammar_inputs, (2, 70), (1, 32000), (29, 128257)),
-    Workload(token_scores, torch_token_scores, token_inputs, (3, 37), (8, 4096), (61, 50257), tolerance=1e-3),
     Workload(
         gate_and_scale,
         torch_gate_and_scale,
@@ -415,15 +336,6 @@ WORKLOADS = [
         (3, 512),
         (16, 3072),
         (1021, 5632),
-        tolerance=1e-2,
-    ),
-    Workload(
-        guided_step,
-        torch_guided_step,
-        diffusion_inputs,
-        (2, 2, 3, 7),
-        (1, 4, 64, 64),
-        (21, 16, 90, 135),
         tolerance=1e-2,
     ),
     Workload(
@@ -435,7 +347,15 @@ WORKLOADS = [
         (5, 1023, 1152),
         tolerance=1e-2,
     ),
-    Workload(unlikely_tokens, torch_unlikely_tokens, sampling_inputs, (3, 37), (1, 32000), (23, 128257)),
     Workload(unpack_weights, torch_unpack_weights, packed_inputs, (35, 2), (128, 4), (2051, 32), tolerance=1e-2),
     Workload(packed_means, torch_packed_means, sequence_inputs, (3, 20, 19), (8, 40, 384), (61, 250, 768)),
+    Workload(
+        quantise_keys,
+        torch_quantise_keys,
+        lambda h, t, d: (torch.randn(t, h, d).transpose(0, 1),),
+        (2, 64, 19),
+        (8, 128, 64),
+        (8, 4128, 120),
+        tolerance=1e-2,
+    ),
 ]

@@ -263,6 +263,41 @@ def torch_despike(x, limit):
     return torch.where((x - median).abs() > limit, median, x)
 
 
+@tg.jit
+def coherence(a, b):
+    """For each bin, over the frames of two spectra whose real and imaginary parts alternate."""
+    ar, ai, br, bi = a[..., 0], a[..., 1], b[..., 0], b[..., 1]
+    real, imaginary = tg.sum(ar * br + ai * bi, 0), tg.sum(ai * br - ar * bi, 0)
+    return (real * real + imaginary * imaginary) / (tg.sum(ar * ar + ai * ai, 0) * tg.sum(br * br + bi * bi, 0))
+
+
+def torch_coherence(a, b):
+    ar, ai, br, bi = a[..., 0], a[..., 1], b[..., 0], b[..., 1]
+    real, imaginary = (ar * br + ai * bi).sum(0), (ai * br - ar * bi).sum(0)
+    return (real * real + imaginary * imaginary) / ((ar * ar + ai * ai).sum(0) * (br * br + bi * bi).sum(0))
+
+
+@tg.jit
+def overlap_add(frames, window, HOP: tg.Const[int] = 160):
+    """Windowed frames back to a signal. Each hop of it has parts of several frames."""
+    channels, count, length = frames.shape
+    reach = tg.cdiv(length, HOP)
+    out = tg.create_tensor([channels, (count - 1) * HOP + length], tg.f32)
+    for c, i in tg.spmd(channels, count + reach - 1):
+        total = tg.full([HOP], 0.0)
+        for back in range(max(0, i - count + 1), min(reach, i + 1)):
+            total += tg.load(frames, [c, i - back, back * HOP], [HOP], pad=0) * tg.load(
+                window, [back * HOP], [HOP], pad=0
+            )
+        tg.store(total, [c, i * HOP], out)
+    return out
+
+
+def torch_overlap_add(frames, window):
+    _, count, length = frames.shape
+    return F.fold((frames * window).mT, (1, (count - 1) * 160 + length), (1, length), stride=(1, 160))[:, 0, 0]
+
+
 WORKLOADS = [
     Workload(fir_filter, torch_fir_filter, fir_inputs, (2, 70, 5), (2, 16000, 16), (7, 480001, 31), convolved),
     Workload(
@@ -342,5 +377,16 @@ WORKLOADS = [
         (2, 37),
         (4, 5000),
         (19, 150001),
+    ),
+    Workload(
+        coherence, torch_coherence, lambda *shape: tuple(torch.randn(2, *shape, 2)), (5, 19), (50, 257), (3001, 513)
+    ),
+    Workload(
+        overlap_add,
+        torch_overlap_add,
+        lambda *shape: (torch.randn(shape), torch.hann_window(shape[2])),
+        (2, 5, 400),
+        (1, 100, 400),
+        (7, 1501, 400),
     ),
 ]

@@ -305,6 +305,28 @@ def torch_attention_deltas(out, dout):
     return (out.float() * dout).sum(-1).transpose(1, 2).contiguous()
 
 
+@tg.jit
+def clipped_lion(weight: tg.Mut[tg.Tensor], momentum: tg.Mut[tg.Tensor], grad, BLOCK: tg.Const[int] = 4096):
+    """A step of Lion, after the gradient's norm has been cut to 1."""
+    blocks = tg.cdiv(len(grad), BLOCK)
+    parts = tg.create_tensor([blocks], tg.f32)
+    for i in tg.spmd(blocks):
+        g = tg.load(grad, [i * BLOCK], [BLOCK])
+        parts[i] = tg.sum(g * g)
+    scale = tg.minimum(tg.rsqrt(tg.sum(parts)), 1.0)
+    for i in tg.spmd(blocks):
+        g, m, w = (tg.load(x, [i * BLOCK], [BLOCK]) for x in (grad, momentum, weight))
+        g = g * scale
+        tg.store(w * 0.999 - tg.where(0.9 * m + 0.1 * g > 0, 1e-4, -1e-4), [i * BLOCK], weight)
+        tg.store(0.99 * m + 0.01 * g, [i * BLOCK], momentum)
+
+
+def torch_clipped_lion(weight, momentum, grad):
+    g = grad * (1 / grad.norm()).clamp(max=1)
+    weight.mul_(0.999).sub_(torch.where(0.9 * momentum + 0.1 * g > 0, 1e-4, -1e-4))
+    momentum.mul_(0.99).add_(g, alpha=0.01)
+
+
 WORKLOADS = [
     Workload(
         layer_norm_backward,
@@ -380,5 +402,14 @@ WORKLOADS = [
         (1, 70, 2, 24),
         (1, 128, 4, 64),
         (3, 1531, 12, 80),
+    ),
+    Workload(
+        clipped_lion,
+        torch_clipped_lion,
+        lambda n: tuple(torch.randn(3, n).clone().unbind()),
+        (37,),
+        (30011,),
+        (4000037,),
+        tolerance=1e-3,
     ),
 ]

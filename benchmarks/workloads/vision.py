@@ -289,6 +289,19 @@ def crop_inputs(n, whole, size):
     return torch.randint(256, (n, 3, whole, whole), dtype=torch.uint8), torch.randint(whole - size, (n, 2)), size
 
 
+@tg.jit
+def restyle(x, gain, shift):
+    """An instance norm of images whose channels come last, with each image's own gain and shift."""
+    centred = x - tg.mean(x, (1, 2), keepdims=True)
+    scale = tg.rsqrt(tg.mean(centred * centred, (1, 2), keepdims=True) + 1e-5)
+    return tg.relu(centred * scale * gain[:, None, None] + shift[:, None, None])
+
+
+def torch_restyle(x, gain, shift):
+    variance, mean = torch.var_mean(x, (1, 2), correction=0, keepdim=True)
+    return ((x - mean) * (variance + 1e-5).rsqrt() * gain[:, None, None] + shift[:, None, None]).relu()
+
+
 WORKLOADS = [
     Workload(
         group_norm_silu, torch_group_norm_silu, group_norm_inputs, (2, 8, 3, 5), (1, 128, 16, 16), (3, 320, 61, 67)
@@ -367,4 +380,12 @@ WORKLOADS = [
         (5, 111, 113, 72),
     ),
     Workload(random_crops, torch_random_crops, crop_inputs, (2, 25, 19), (16, 40, 32), (29, 256, 224)),
+    Workload(
+        restyle,
+        torch_restyle,
+        lambda n, h, w, c: (torch.randn(n, h, w, c), *torch.randn(2, n, c)),
+        (2, 5, 3, 19),
+        (1, 28, 28, 48),
+        (5, 111, 113, 72),
+    ),
 ]
