@@ -30,7 +30,7 @@ def _axes(labels: list[str], row_height: float, legend: dict[str, dict]) -> Axes
     figure = Figure((9, 1.4 + row_height * len(labels)), layout="constrained")
     axes = figure.subplots()
     axes.set_xscale("log", base=2)
-    axes.xaxis.set(major_locator=LogLocator(2, numticks=14), major_formatter="{x:.3g}x", minor_locator=NullLocator())
+    axes.xaxis.set(major_locator=LogLocator(2, numticks=9), major_formatter="{x:g}x", minor_locator=NullLocator())
     axes.set_xlabel("Speed against the fastest peer; right of the line, Tegula is faster")
     axes.set_yticks(range(len(labels)), labels, parse_math=False)
     axes.set_ylim(len(labels) - 0.5, -0.5)
