@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from tegula.ir import polynomial, scalar
 from tegula.ir.expr import ZERO, Expr, Shape, Var, const
+from tegula.types.dtypes import i64
 
 
 class Ceilings:
@@ -29,7 +30,9 @@ class Ceilings:
         if x.op == "floordiv" and x.args[1].lo > 0:
             return scalar.maximum(self.of(x.args[0]), 0) // x.args[1].lo
         if x.op == "poly" and polynomial.is_exact(x):
-            return self.total(polynomial.terms(x), scalar.product)
+            terms = polynomial.terms(x)
+            if all(polynomial.bounds({factors: scale})[1] <= i64.high for factors, scale in terms.items()):
+                return self.total(terms, scalar.product)
         return const(x.hi)
 
     def total(self, terms: polynomial.Terms, multiply: Callable[[Shape], Expr]) -> Expr:
@@ -38,6 +41,6 @@ class Ceilings:
                 return polynomial.total({factors: scale})
             if scale > 0 and (len(factors) == 1 or all(factor.lo >= 0 for factor in factors)):
                 return multiply((const(scale), *map(self.of, factors)))
-            return multiply((const(min(polynomial.bounds({factors: scale})[1], (1 << 63) - 1)),))
+            return multiply((const(min(polynomial.bounds({factors: scale})[1], i64.high)),))
 
         return sum((term(*each) for each in terms.items()), ZERO)
