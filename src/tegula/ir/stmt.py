@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -230,7 +230,8 @@ class Function:
 
     Its arguments arrive as a `record` of 64-bit words: a scalar is one word, and a tensor is its address, its sizes and
     its strides in bytes. A variable that stands twice in the record has the same value in both places. The body
-    yields the results: scalars, and dense buffers that it defines itself.
+    yields the results: scalars, and dense buffers that it defines itself. The caller gets those at the positions in
+    `reshaped` under another shape, which follows from the arguments' sizes.
     """
 
     name: str
@@ -238,6 +239,11 @@ class Function:
     params: tuple[Buffer, ...]
     body: Region
     assumptions: Assumptions
+    reshaped: Mapping[int, Shape] = field(default_factory=dict)
+
+    def result_shape(self, position: int) -> Shape:
+        result = self.body.yields[position]
+        return self.reshaped.get(position, result.shape if result else ())
 
 
 def escaped(text: str) -> str:

@@ -25,7 +25,7 @@ from tegula.passes.products import raise_products
 from tegula.passes.recomputing import recompute
 from tegula.passes.regroup import regroup
 from tegula.passes.reshapes import postpone_reshapes
-from tegula.passes.results import place_results
+from tegula.passes.results import place_results, return_in_place
 from tegula.passes.reuse import reuse_dead_tiles
 from tegula.passes.scalar_loops import widen_scalar_loops
 from tegula.passes.short_sums import turn_short_sums
@@ -49,6 +49,7 @@ PREPARATION: list[Callable[[Function], Function]] = [
     expand_tiny_products,
     reuse_dead_tiles,
     carry_in_buffers,
+    return_in_place,
 ]
 """The passes that are the same for every machine."""
 

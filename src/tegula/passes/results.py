@@ -38,6 +38,29 @@ def place_results(function: Function) -> Function:
     return prune(dataclasses.replace(function, body=Region(body, tuple(yields))))
 
 
+def return_in_place(function: Function) -> Function:
+    """Returns a tensor that stores have filled, in place of a copy of it under another shape."""
+    body, yields, reshaped = function.body.body, list(function.body.yields), dict(function.reshaped)
+    refs, made = written(body), {stmt.var: stmt for stmt in body if isinstance(stmt, Let)}
+    for position, result in enumerate(yields):
+        if not isinstance(result, Buffer) or result in refs or not (stmt := made.get(result)) or not stmt.value:
+            continue
+        if stmt.value.op not in ("view", "flat") or not arrays.is_memory(stmt.value):
+            continue
+        source, *others = stmt.value.buffers
+        if (
+            others
+            or source not in refs
+            or source not in made
+            or source in {*yields, *written(body[body.index(stmt) :])}
+        ):
+            continue
+        if all(map(function.assumptions.knows, result.shape)) and is_reshape(stmt.value, source, function.assumptions):
+            yields[position], reshaped[position] = source, result.shape
+    changed = dataclasses.replace(function, body=Region(body, tuple(yields)), reshaped=reshaped)
+    return function if reshaped == function.reshaped else prune(changed)
+
+
 def _through_views(x: Expr, made: dict[Var, Expr | None], refs: set[Buffer]) -> Expr:
     """The same value, without the names in between that stand for mere views."""
     source, indices = arrays.unview(x)

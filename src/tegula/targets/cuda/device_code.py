@@ -35,8 +35,9 @@ def generate(function: Function, machine: Gpu, watch: Callable[[Function], Funct
     host = _Host(function, Module(facts, machine))
     body = host.body(function.body)
     words: list[Expr | None] = []
-    for value in filter(None, function.body.yields):
-        words += [host.memory[value].base, *value.shape] if isinstance(value, Buffer) else [value]
+    for position, value in enumerate(function.body.yields):
+        if value:
+            words += [host.memory[value].base if isinstance(value, Buffer) else value, *function.result_shape(position)]
     lowered = dataclasses.replace(function, params=(), body=Region(body.body, tuple(words)))
     kernels = [f"define ptx_kernel void @{name}{text}" for text, name in host.kernels.items()]
     llvm = "\n\n".join([PRELUDE, *kernels]) + "\n"
@@ -51,7 +52,7 @@ class _Host(Context):
         self.module, self.facts, self.memory = module, module.facts, module.memory
         self.kernels: dict[str, str] = {}
         self.results: dict[Var, tuple[int, Shape]] = {}
-        self._yields, self._may_have_failed = function.body.yields, False
+        self._yields, self._reshaped, self._may_have_failed = function.body.yields, function.reshaped, False
         self.take(function.params)
 
     def body(self, region: Region) -> Region:
@@ -84,7 +85,8 @@ class _Host(Context):
     def _allocate(self, buffer: Expr, room: Shape) -> None:
         if buffer in self._yields:
             base = self.reserve(layout.byte_size(buffer.dtype, room), None)
-            self.results[base] = self._yields.index(buffer), room
+            position = self._yields.index(buffer)
+            self.results[base] = position, self._reshaped.get(position, room)
         else:
             slot = self.plan.take_slot()
             base = self.reserve(layout.byte_size(buffer.dtype, room), slot)

@@ -41,7 +41,10 @@ def call(runner: Runner, words: Sequence[float], tensors: Sequence[Any]) -> Coro
         runner.context[Dependencies].finish(runner.strand)
     for param in function.params:
         _require_sound(runner, runner.shadows.get(param), param.name)
-    return [_result(runner, expr) for expr in function.body.yields if expr]
+    results = {position: _result(runner, expr) for position, expr in enumerate(function.body.yields) if expr}
+    for position, shape in function.reshaped.items():
+        results[position] = results[position].reshape([_result(runner, size) for size in shape])
+    return list(results.values())
 
 
 def _result(runner: Runner, expr: Expr) -> Any:
