@@ -43,6 +43,32 @@ def test_many_parts_along_the_last_axis_take_one_task():
     assert tasks("x", body, calls[0]) == 1
 
 
+IN_A_BLOCK = "for i in tg.spmd(x.shape[1]):\n    y = x[0, i] * x[1, i]; out[0, i] = y; "
+PLANES = {
+    "stacked": ("y = x[0] * x[1]\nreturn tg.concat([(y * k - x[2])[None] for k in range(6)], 0)", 1),
+    "read back": (IN_A_BLOCK + "out[1, i] = out[0, i] * y; out[0, i] = out[1, i] - out[2, i]; out[2, i] = y", 1),
+    "read elsewhere": (IN_A_BLOCK + "out[1, i] = out[0, i, ::-1] * y", 1),
+    "chosen at run time": (IN_A_BLOCK + "out[1, i] = out[x.shape[0] % 2, i, ::-1] * y", 1),
+    "rolled both ways": (
+        "y = x[0] + tg.concat([x[0, -1:], x[0, :-1]], 0) + tg.concat([x[0, 1:], x[0, :1]], 0)\n"
+        "return y + tg.concat([y[:, -1:], y[:, :-1]], 1) * tg.concat([y[:, 1:], y[:, :1]], 1)",
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "count"), PLANES.values(), ids=PLANES)
+def test_planes_that_share_work(body, count):
+    check_against_numpy("x, out: Mut", body, calls := [[whole_numbers(*n), whole_numbers(*n, seed=1)] for n in SHAPES])
+    assert count is None or tasks("x, out: Mut", body, calls[0]) == count
+
+
+def test_a_long_program_is_one_task():
+    body = "a, b = x[0], x[1]\n" + "a, b = b - a * 0, -a\n" * 90 + "return a, b"
+    check_against_numpy("x", body, calls := [[whole_numbers(*SHAPES[0])]])
+    assert tasks("x", body, calls[0]) == 1
+
+
 def test_a_sorted_part_that_a_later_store_changes():
     body = "out[:, :4] = tg.sort(x)[0]\nout[:, 2:6] = out[:, :4] * 2\nreturn out[:, :4] + 1"
     x, out = whole_numbers(5000, 4), whole_numbers(5000, 6)

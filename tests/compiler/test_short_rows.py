@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernel_tools import NUMPY, assert_same, check_against_numpy, function, kernel, whole_numbers
+from kernel_tools import ARCHS, NUMPY, assert_same, check_against_numpy, function, kernel, whole_numbers
 from test_passes import MACHINE, after_each_pass, traced
 
 from tegula.ir.stmt import Task, walk
@@ -78,6 +78,14 @@ RESULTS = {
     "not all of it": ("y = x * 2\nreturn y[:-1], y[::-1], tg.permute(y, (1, 0, 2))", None),
     "changed afterwards": ("y = x * 2\nz = y + 0\ny += 1\nreturn z, y.reshape([-1]) * 1", None),
 }
+FILLED = "y = tg.full(x.shape, 1.0)\nfor i in tg.spmd(x.shape[0]):\n    y[i] = x[i]\n"
+RESULTS |= {
+    "filled": (FILLED + "return [y.reshape([-1, x.shape[2]])]", 2),
+    "filled, among others": (FILLED + "return x.shape[1], y.reshape([-1]), y.reshape([2, -1]), y[1:], y[::-1]", None),
+    "filled, and returned too": (FILLED + "return y.reshape([-1]), y", None),
+    "filled, and changed": (FILLED + "z = y.reshape([-1]).copy()\ny[0] = 7\nreturn z, tg.sum(y)", None),
+    "stacked": ("return [tg.concat([x[:, None] * k for k in range(5)], 1).reshape([x.shape[0], -1])]", 5),
+}
 
 
 @pytest.mark.parametrize(("body", "count"), RESULTS.values(), ids=RESULTS)
@@ -85,6 +93,29 @@ def test_reshaped_results(body, count):
     check_against_numpy("x", body, [[whole_numbers(*shape)] for shape in [(4, 4, 5), (3, 6, 37)]])
     check_every_pass("x", body, arguments := [whole_numbers(4, 4, 37)])
     assert count is None or tasks("x", body, arguments) == count
+
+
+def test_a_filled_tensor_is_returned_in_its_last_shape(jit):
+    body = FILLED + "return x.shape[0], y.reshape([x.shape[1], 1, -1])"
+    x = whole_numbers(3, 6, 37)
+    assert_same(jit(function("x", body))(x), [3, x.reshape(6, 1, -1)])
+
+
+TOTALS = {
+    "plain": "return tg.sum(x, 2), tg.amax(x[:, ::-1], 2)",
+    "with shared work": "d = x * 2 - x[0, 0]\nreturn tg.sum(d * d, 2), tg.amin(d, 2)",
+    "over planes": "return [tg.sum(x[..., None, :] * x[0, :2], (2, 3))]",
+    "of pairs": "return [tg.sum(tg.abs(x[0, :37, None] - x[1]), 2)]",
+    "into a column": "y = x + 0\ny[..., 0] = tg.sum(y, 2)\nreturn [y]",
+}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("body", TOTALS.values(), ids=TOTALS)
+def test_many_rows_are_reduced_side_by_side(body, arch):
+    shapes = (2, 1029, 19), (2, 614, 100), (2, 1031, 7)
+    calls = [[whole_numbers(*shape, dtype=dtype)] for shape, dtype in zip(shapes, [np.float32, np.int32, np.float64])]
+    check_against_numpy("x", body, calls, arch=arch)
 
 
 GROUPS = "g = x.reshape([x.shape[0], 3, -1])\ny = (g - tg.row_max(g)).reshape(x.shape)\n"

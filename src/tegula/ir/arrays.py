@@ -240,6 +240,12 @@ def box(x: Expr, offsets: Sequence[Expr], shape: Shape) -> Expr:
     return view(x, shape, [axis + offset for axis, offset in zip(AXES, offsets)])
 
 
+def section(x: Expr, axis: int, position: Expr) -> Expr:
+    """The elements at one position along an axis, without that axis."""
+    shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+    return view(x, shape, [*AXES[:axis], position, *AXES[axis : len(shape)]])
+
+
 def permute(x: Expr, order: Sequence[int]) -> Expr:
     return view(x, tuple(x.shape[axis] for axis in order), [AXES[order.index(axis)] for axis in range(len(order))])
 

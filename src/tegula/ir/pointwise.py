@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterable
 
 from tegula.ir import arrays
 from tegula.ir.accesses import Role, everywhere, reached
-from tegula.ir.expr import Buffer, Expr, Shape
+from tegula.ir.expr import AXES, Buffer, Expr, Shape
 from tegula.ir.stmt import Check, Let, Loop, Region, Stmt, Store
 
 Place = tuple[Expr, Shape] | None
@@ -48,13 +49,25 @@ def places(stmts: Iterable[Stmt], deepest: Role = Role.ELEMENT) -> dict[Buffer, 
     return found
 
 
-def are_in_step(stmts: list[Stmt]) -> bool:
-    """Whether statements of one shape touch what any of them writes at one place only, and a total not at all."""
+def are_in_step(stmts: list[Stmt], by_planes: bool = False) -> bool:
+    """Whether statements of one shape touch what any of them writes at one place only, and a total not at all.
+
+    With `by_planes`, each plane of a buffer may have a place of its own.
+    """
     pairs, found = list(filter(None, map(assignment, stmts))), places(stmts)
     totals = [buffer for target, value in pairs if value.op == "reduce" for buffer in target.buffers]
     if any(sum(any(buffer in x.free for x in (*stmt.uses, *stmt.defines)) for stmt in stmts) > 1 for buffer in totals):
         return False
-    return all(len(found[buffer]) == 1 for target, _ in pairs for buffer in target.buffers)
+    stored = {buffer for target, _ in pairs for buffer in target.buffers}
+    others = (pair for buffer in stored for pair in itertools.combinations(found[buffer], 2))
+    return all(by_planes and _are_other_planes(*pair) for pair in others)
+
+
+def _are_other_planes(a: Place, b: Place) -> bool:
+    """Whether two places differ in an index that is the same at all positions."""
+    if a is None or b is None or a[0] is not b[0] or not isinstance(a[0], Buffer):
+        return False
+    return any(p.free.isdisjoint(AXES) and (p - q).value for p, q in zip(a[1], b[1]))
 
 
 def scalar_part(loop: Loop) -> Loop:

@@ -16,14 +16,14 @@ from tegula.ir.stmt import Function, Let, Loop, Region, Stmt, Store, Task, neede
 from tegula.passes.bands import Band, Finder, Member
 from tegula.passes.blocks import Blocks, Grid
 from tegula.passes.flatten import with_fewer_axes
-from tegula.passes.fusion import is_elementwise, is_free
+from tegula.passes.fusion import MOST_CONCATS, is_elementwise, is_free
 from tegula.passes.stencils import boxes_of, cross_rows
 from tegula.passes.tiling import Tiling
 from tegula.passes.windows import Window, boxed, compute
 from tegula.schedule.layout import last_long_axis, memory_views, turned_axis
 from tegula.schedule.machine import Machine
 
-_LONGEST_RUN = 120  # statements that are considered together
+_LONGEST_RUN = 600  # statements that are considered together
 _RESIDENT = 4096  # elements of each array in a block
 _SHORT_ROW = 1 << 15
 _LONGEST_ROW = 1 << 20
@@ -157,7 +157,10 @@ class _Bander(Builder):
             results = self._results(band) - self._stencilled
             several = sum(not results.isdisjoint(member.writes) for member in band.members) > 1
             is_chain = products and (reduces or _are_chained(band))
-            if not (is_chain or (several and (reduces or _shares_work(band))) or self._uses_own_columns(band)):
+            is_cut_up = sum(value.op == "concat" for value in values) > MOST_CONCATS
+            if not (
+                is_chain or is_cut_up or (several and (reduces or _shares_work(band))) or self._uses_own_columns(band)
+            ):
                 return False
         shape = band.members[0].shape
         rows, row = scalar.product(shape[: band.depth]), _row_size(band)

@@ -122,10 +122,13 @@ class Finder:
             if any(depth for _, depth in later[a]):
                 a.level = min(b.level - (not depth) for b, depth in later[a])
         found = {member: Band([member], member.depth) for member in members}
+        order = {member: number for number, member in enumerate(members)}
         for a, b in itertools.combinations(members, 2):
             if a.level == b.level and (depth := edges.get((a, b)) or self._sharing(a, b)) >= least:
-                joined = sorted({*found[a].members, *found[b].members}, key=members.index)
-                found.update(dict.fromkeys(joined, Band(joined, min(depth, found[a].depth, found[b].depth))))
+                if found[a] is not found[b]:
+                    joined = sorted(found[a].members + found[b].members, key=order.__getitem__)
+                    found.update(dict.fromkeys(joined, Band(joined, min(found[a].depth, found[b].depth))))
+                found[a].depth = min(depth, found[a].depth)
         firsts = [member for member in members if found[member].members[0] is member]
         return [found[member] for member in sorted(firsts, key=lambda member: member.level)]
 

@@ -18,6 +18,7 @@ from tegula.ir.expr import Buffer, Expr, Shape, nodes
 from tegula.ir.rewrite import Rewriter
 from tegula.ir.stmt import Function, If, Let, Region, Stmt, Store, Task, Update, walk
 
+MOST_CONCATS = 2  # in one tensor-level root. Each cuts up the windows of those below it
 _MOST_FUSED = 100  # statements in one root, which bounds the depth of its expression
 
 

@@ -15,7 +15,7 @@ from tegula.ir.expr import AXES, Buffer, Expr, Shape
 from tegula.ir.stmt import Function, Let, Region, Stmt, Store, Update
 from tegula.passes.blocks import Blocks
 from tegula.passes.flatten import with_fewer_axes
-from tegula.passes.fusion import Fuser, Root, is_elementwise
+from tegula.passes.fusion import MOST_CONCATS, Fuser, Root, is_elementwise
 from tegula.passes.index_checks import IndexCheck, index_check
 from tegula.passes.orderings import scan_in_blocks, sort_in_blocks
 from tegula.passes.orient import orient
@@ -99,7 +99,7 @@ class Outliner(Fuser):
             return False
         if value.op == "reduce" and role is Role.REDUCED and self._is_left_to_few_blocks(value, root):
             return False
-        if value.op == "concat" and root.concats + len(accesses) > 2:  # each one cuts up the windows of those below
+        if value.op == "concat" and root.concats + len(accesses) > MOST_CONCATS:
             return False
         cut = self._cut_axes(root)
         places = [{follows(access.position, AXES[axis]) for access in accesses} for axis in cut]

@@ -22,7 +22,7 @@ def split_planes(function: Function) -> Function:
 
 
 def _plane(x: Expr, number: int) -> Expr:
-    return arrays.view(x, x.shape[1:], [const(number), *AXES[: len(x.shape) - 1]])
+    return arrays.section(x, 0, const(number))
 
 
 def _statement(stmt: Stmt, function: Function) -> Iterator[Stmt]:

@@ -53,7 +53,10 @@ class _Simplifier(Rewriter):
         start: Expr = ZERO
         for part in joined.args:
             offsets = arrays.replaced([ZERO] * len(part.shape), joined.attr, start)
-            self.emit(Store(arrays.box(target, offsets, part.shape), self.hold(part)))
+            place, value = arrays.box(target, offsets, part.shape), part
+            if part.shape[joined.attr].value == 1 and 0 < len(arrays.unview(part)[0].shape) < len(part.shape):
+                place, value = (arrays.section(x, joined.attr, ZERO) for x in (place, part))  # as it was computed
+            self.emit(Store(place, self.hold(value)))
             start = self.let(start + part.shape[joined.attr])
 
     def _is_value(self, var: Var, value: Expr) -> bool:

@@ -6,11 +6,20 @@ import functools
 from collections.abc import Collection, Sequence
 
 from tegula.ir import arrays, scalar
-from tegula.ir.accesses import everywhere, follows, reached
+from tegula.ir.accesses import everywhere, follows, reached, varies
 from tegula.ir.assumptions import Assumptions
 from tegula.ir.expr import AXES, ONE, Expr, Shape, const, nodes
-from tegula.schedule.layout import crossed_axis, is_contiguous, last_long_axis, memory_views, round_up, turned_axis
+from tegula.schedule.layout import (
+    crossed_axis,
+    is_contiguous,
+    last_long_axis,
+    long_axes,
+    memory_views,
+    round_up,
+    turned_axis,
+)
 from tegula.schedule.machine import FEW_COLUMNS, TURNED_ROWS, Machine
+from tegula.schedule.row_totals import ROWS
 
 Sizes = list[Expr | None]
 
@@ -21,6 +30,7 @@ _STENCIL_ROWS = 16  # of a block that computes margins
 _SQUARE = 64  # elements of a block along an axis that is contiguous in a transposed operand
 _TURNED = 32  # the same, where its rows stay whole
 _CROSSED = 16  # short rows of a block that follow one another in an operand, but not in the result
+_PAIRED = 1 << 16  # elements of a block in which the rows of two operands meet
 _ROWS = 48  # of a block of a product
 
 
@@ -79,6 +89,8 @@ class Tiling:
         views = [view for view in memory_views(exprs) if len(view.shape) == len(shape)]
         turned = (turned_axis(view, self.assumptions) for view in views)
         axis, last = next((axis for axis in turned if axis is not None), parallel), last_long_axis(shape) or 0
+        if axis >= parallel and row is not ONE and (pair := _paired_axes(shape, views, parallel)):
+            return self._for_pairs(shape, pair, row)
         if axis >= parallel or axis >= last or shape[axis].hi <= 1:
             return self._for_rows(shape, views, parallel, budget)
         if last >= parallel:
@@ -91,6 +103,14 @@ class Tiling:
         matrices = scalar.cdiv(budget, scalar.maximum(shape[axis], 1))
         sizes = self.by_budget(arrays.replaced(shape, axis, ONE), last, matrices)
         sizes[axis], sizes[last] = round_up(budget, self.machine.lanes), width
+        return sizes
+
+    def _for_pairs(self, shape: Shape, axes: tuple[int, int], row: Expr) -> Sizes:
+        """Where each row of one operand meets each of another, some of the first go over a few that stay cached."""
+        inner = round_up(scalar.maximum(_RESIDENT // scalar.maximum(row, 1), 1), ROWS)
+        sizes = self.by_budget(shape, axes[1] + 1, ONE)
+        block = scalar.maximum(scalar.minimum(inner, shape[axes[1]]) * row, 1)
+        sizes[axes[0]], sizes[axes[1]] = scalar.maximum(_PAIRED // block, 1), inner
         return sizes
 
     def _for_rows(self, shape: Shape, views: Sequence[Expr], parallel: int, budget: Expr) -> Sizes:
@@ -190,3 +210,12 @@ class Tiling:
         """How much of the inner axis a block takes, where a product has too few results to share out."""
         least = scalar.clamp(scalar.cdiv(inner, 2 * self.machine.cores), 64, 2048)
         return round_up(scalar.clamp(inner // 256, least, 1 << 20), 64)
+
+
+def _paired_axes(shape: Shape, views: Sequence[Expr], parallel: int) -> tuple[int, int] | None:
+    """The last two axes that blocks cut, if each has operands with rows of their own, and none has rows for both."""
+    cut = long_axes(shape[:parallel])[-2:]
+    along = [axis for axis, size in enumerate(shape) if axis >= parallel or size.hi <= 1]
+    with_rows = (view for view in views if any(varies(view, axis) for axis in along))
+    kinds = {tuple(axis for axis in cut if varies(view, axis)) for view in with_rows} - {()}
+    return (cut[0], cut[1]) if cut[1:] and kinds == {(cut[0],), (cut[1],)} else None

@@ -52,6 +52,7 @@ class Context(Builder):
         self.machine = machine
         self.memory: dict[Expr, Memory] = {}
         self.unstored: set[Expr] = set()  # buffers that only one sweep uses, which keeps them in registers
+        self.sizes: dict[Expr, Expr] = {}  # the host's scalars that follow from the arguments' sizes
         self.streams = Streams()
         self.plan = Plan()
         self.block: Block | None = None

@@ -14,7 +14,7 @@ from tegula.schedule.layout import last_long_axis, turned_axis
 from tegula.schedule.nests import Output
 from tegula.schedule.sweeps import is_one_nest
 
-_LOOKAHEAD = 40  # statements past which one may move up
+_LOOKAHEAD = 80  # statements past which one may move up
 
 
 def take_group(context: Context, waiting: list[Stmt]) -> tuple[list[Stmt], list[Stmt]]:
@@ -70,7 +70,7 @@ def _joins(context: Context, stmt: Stmt, group: list[Stmt], waiting: list[Stmt])
     readers = (_reads(later) for later in waiting[:_LOOKAHEAD] if not _reads(later).isdisjoint(stmt.defines))
     near = set[Expr](own).union(*readers)
     reduced = {value.attr[1] for _, value in pairs if value.op == "reduce"}
-    if len(reduced) > 1 or all(map(near.isdisjoint, others)) or not pointwise.are_in_step(stmts):
+    if len(reduced) > 1 or all(map(near.isdisjoint, others)) or not pointwise.are_in_step(stmts, by_planes=True):
         return False
     stored = [stmt.target for stmt in stmts if isinstance(stmt, Store) and stmt.value.op != "reduce"]
     by_columns = any(last_long_axis(pointwise.swept(pairs[0][1]).shape) not in axes for axes in reduced)

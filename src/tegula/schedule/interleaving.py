@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from tegula.ir import arrays, pointwise, polynomial, scalar
 from tegula.ir.accesses import contains
 from tegula.ir.assumptions import Assumptions
-from tegula.ir.expr import AXES, FALSE, TRUE, Buffer, Expr, Var, const, index_var
+from tegula.ir.expr import FALSE, TRUE, Buffer, Expr, Var, const, index_var
 from tegula.ir.stmt import Check, If, Let, Loop, Region, Stmt, Store, Task, defined, written
 from tegula.schedule.interior import Interior
 from tegula.schedule.layout import LINE, is_contiguous, memory_views, turned_axis
@@ -146,7 +146,7 @@ def _by_rows(task: Task, tiles: _WholeTiles, interior: Interior) -> Task:
     height = const(max(1, *(store.target.shape[0].hi for store in tiles.stores)))  # the edges need blocks in any case
     row, body = index_var("row", height), Region(tiles.small, (FALSE,))
     for store in tiles.stores:
-        place, line = (arrays.view(x, x.shape[1:], [row, AXES[0]]) for x in (store.target, store.value))
+        place, line = (arrays.section(x, 0, row) for x in (store.target, store.value))
         body.body.append(If(row < store.target.shape[0], Region([store.replace(target=place, value=line)])))
     is_inside = functools.reduce(
         Expr.__and__, [(i >= interior.firsts[i]) & (i < interior.counts[i]) for i in outer], TRUE

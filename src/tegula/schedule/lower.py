@@ -52,10 +52,10 @@ def to_loops(function: Function, machine: Machine) -> Function:
     lowering = _Lowering(function, machine)
     body = lowering.body(function.body)
     words: list[Expr | None] = []
-    for value in filter(None, function.body.yields):
+    for position, value in enumerate(function.body.yields):
         if isinstance(value, Buffer):
-            words += [layout.result_word(lowering.memory[value].base, value), *value.shape]
-        else:
+            words += [layout.result_word(lowering.memory[value].base, value), *function.result_shape(position)]
+        elif value:
             words.append(value)
     return dataclasses.replace(function, params=(), body=Region(body.body, tuple(words)))
 
@@ -75,7 +75,6 @@ class _Lowering(Context):
         special = (stmt for stmt in statements if _needs_rows(stmt))
         self.by_rows = {var for stmt in special for var in (*mentioned(stmt), *stmt.defines)}
         self.loop_around = {each: loop for loop in statements if isinstance(loop, Loop) for each in loop.body.body}
-        self.sizes: dict[Expr, Expr] = {}  # the host's scalars that follow from the arguments' sizes
         self.ranks = 1
         self.ahead: dict[Stmt, list[Expr]] = {}
         self.products: dict[Expr, Expr] = {}  # a product that each buffer is padded for, to be written straight to it

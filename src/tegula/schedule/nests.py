@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tegula.ir import arrays, loops, pointwise, polynomial, scalar, semantics
 from tegula.ir.accesses import Role, everywhere, reached, varies
-from tegula.ir.expr import AXES, ONE, ZERO, Expr, Shape, const, nodes
+from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
 from tegula.schedule.coalescing import coalesced
 from tegula.schedule.context import Context, outer_count
 from tegula.schedule.elements import LANE, Elements, prefetch
@@ -18,7 +18,7 @@ Totals = Sequence[Expr]
 Step = Callable[[Elements, Shape, Totals], Totals | None]
 
 _COSTLY = 16  # instructions for each register, past which empty lanes are dear even in few rows
-_MANY_ROWS = 1024
+MANY_ROWS = 1024
 _LONG_ROW = 255  # elements, past which it pays to prefetch along a row
 _MOST_MASKED = 64  # lanes
 
@@ -81,11 +81,14 @@ class Nest:
     def _has_many_rows(self, axis: int, longest: int) -> bool:
         """Whether rows are no longer than this, and so many that they are worth another variant of the function."""
         assumptions = self.context.assumptions
-        others = map(assumptions.ceiling, arrays.replaced(self.shape, axis, ONE))
-        rows = scalar.product(scalar.minimum(size, _MANY_ROWS + 1) for size in others)
         is_costly = longest == FEW and work([output.value for output in self.outputs]) > _COSTLY
-        many = 4 * self.context.machine.lanes if is_costly else _MANY_ROWS
-        return bool(assumptions.decide((assumptions.ceiling(self.shape[axis]) <= longest) & (rows > many)))
+        is_many = self.has_more_rows([axis], 4 * self.context.machine.lanes if is_costly else MANY_ROWS)
+        return bool(assumptions.decide((assumptions.ceiling(self.shape[axis]) <= longest) & is_many))
+
+    def has_more_rows(self, along: Sequence[int], than: int) -> Expr:
+        """The condition that the whole task has more rows than that."""
+        others = (self.context.assumptions.ceiling(size) for axis, size in enumerate(self.shape) if axis not in along)
+        return scalar.product(scalar.minimum(size, than + 1) for size in others) > than
 
     def _vector_axis(self) -> tuple[tuple[int, bool, int], int | None]:
         """The last of the best axes, after its faults: scattered accesses, a tiny size, and strided accesses."""
@@ -259,5 +262,8 @@ class Nest:
             self._identities(0 if self.axis is None else self.lanes),
             lambda index, totals: self._along(index, totals, functools.partial(self._step, masked=True)),
         )
+        self._store_totals(outer, totals)
+
+    def _store_totals(self, outer: Shape, totals: Totals) -> None:
         for output, total in zip(self.reductions, totals):
             Elements(self.context).store(output.target, outer, loops.fold(output.value.attr[0], total, 0))

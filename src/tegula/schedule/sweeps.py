@@ -19,6 +19,7 @@ from tegula.schedule.layout import (
     turned_axis,
 )
 from tegula.schedule.nests import Nest, Output, work
+from tegula.schedule.row_totals import side_by_side
 from tegula.schedule.transposes import copy_turned, upright
 
 _SHORT = 1 << 14  # elements of a row whose copy stays in the cache
@@ -81,7 +82,7 @@ def _in_order(
             _in_order(context, outputs, ahead, copied | copy.buffers)
         return
     if not plain.scattered:
-        plain.run()
+        side_by_side(plain).run()
         return
     values = [arrays.viewed_at_leaves(output.value) for output in outputs]
     if not (outputs[1:] or plain.reductions):
