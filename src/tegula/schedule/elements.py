@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tegula.ir import arrays, loops, polynomial, scalar
 from tegula.ir.accesses import Role, everywhere, is_position, reached
 from tegula.ir.expr import AXES, ONE, TRUE, ZERO, Expr, Shape, Var, const, nodes
@@ -9,6 +11,7 @@ from tegula.ir.paddings import padded_part
 from tegula.ir.repeats import division
 from tegula.schedule.context import Context
 from tegula.schedule.divisions import by_reciprocal
+from tegula.schedule.fields import Fields
 from tegula.schedule.layout import LINE, is_short_step, step_kind
 from tegula.schedule.streaming import Stream
 from tegula.types import limits
@@ -187,9 +190,7 @@ class Elements:
 
         def strided() -> list[Expr]:
             if (step := self._short_step(offset, dtype)) and (step > 0 or self.count is None):
-                if step > 0 and self.reads_on and source.buffers & context.streams.inputs:
-                    self._prefetch(memory.base, first, self.width * step * dtype.size)
-                return [self._every(step, dtype, memory.base, first)]
+                return self._every(step, source, first)
             return [context.read(dtype, self.width, memory.base, self._spread(offset, i64), self.count)]
 
         if kind == "unknown":
@@ -212,18 +213,49 @@ class Elements:
         is_short = is_short_step(steps[LANE], dtype, assumptions)
         return (assumptions.fix(steps[LANE]) or 0) // dtype.size if is_short else None
 
-    def _every(self, step: int, dtype: DType, base: Expr, first: Expr) -> Expr:
-        """Loads from the lowest lane's element to the highest's, and no further, and picks the lanes' own."""
-        width, reach = self.width, (self.width - 1) * abs(step)
-        wanted = [lane * step + (reach if step < 0 else 0) for lane in range(width)]
-        lowest, picked = first - (reach * dtype.size if step < 0 else 0), None
+    def _every(self, step: int, source: Expr, first: Expr, places: Sequence[int] = (0,)) -> list[Expr]:
+        """Loads from the lowest element that is wanted to the highest, and picks the lanes' own at each place."""
+        context, dtype, base, width = self.context, source.dtype, self.context.locate(source).base, self.width
+        if step > 0 and self.reads_on and source.buffers & context.streams.inputs:
+            self._prefetch(base, first, width * step * dtype.size)
+        behind, reach = (width - 1) * max(-step, 0), (width - 1) * abs(step) + places[-1]
+        picked: dict[int, Expr] = {}
         for start in (min(start, reach + 1 - width) for start in range(0, reach + 1, width)):
-            count = self.count and scalar.clamp((self.count - 1) * step + 1 - start, 0, width)
-            part = self.context.read(dtype, width, base, lowest + start * dtype.size, count)
-            order = [width + at - start if 0 <= at - start < width else lane for lane, at in enumerate(wanted)]
-            picked = loops.shuffle(picked or part, part, order)
-        assert picked
-        return picked
+            count = self.count and scalar.clamp((self.count - 1) * step + places[-1] + 1 - start, 0, width)
+            if self.count and places[-1] >= step:
+                count = scalar.select(self.count > 0, count, 0)
+            part = context.read(dtype, width, base, first + (start - behind) * dtype.size, count)
+            for place in places:
+                wanted = (lane * step + behind + place - start for lane in range(width))
+                order = [width + at if 0 <= at < width else lane for lane, at in enumerate(wanted)]
+                picked[place] = loops.shuffle(picked.get(place, part), part, order)
+        return [picked[place] for place in places]
+
+    def load_fields(self, fields: Fields, index: Shape) -> None:
+        """Reads them all, for later calls of `value`."""
+        first = self._split(self.context.address(fields.views[0], index)[1])[0]
+        values = self._every(fields.step, arrays.unview(fields.views[0])[0], first, fields.places)
+        for (source, formulas), value in zip(map(arrays.unview, fields.views), values):
+            self.known[source, arrays.at(formulas, index)] = value
+
+    def hold_field(self, target: Expr, index: Shape, value: Expr) -> None:
+        """Changes one field for later calls of `value`, and leaves it to `store_fields`."""
+        source = arrays.unview(target)[0]
+        others = {key: old for key, old in self.known.items() if key[0] is source}
+        self.remember(target, index, loops.splat(value, self.width))
+        self.known = others | self.known
+
+    def store_fields(self, fields: Fields, index: Shape) -> None:
+        """Writes whole records, whose fields are all held."""
+        (base, offset), step, width = self.context.address(fields.views[0], index), fields.step, self.width
+        values, size = [self.value(view, index) for view in fields.views], fields.views[0].dtype.size
+        for start in range(0, step * width, width):
+            places, part = [divmod(start + lane, step) for lane in range(width)], values[0]
+            for number, value in enumerate(values):
+                order = [width + record if field == number else lane for lane, (record, field) in enumerate(places)]
+                part = loops.shuffle(part, value, order)
+            count = self.count and scalar.clamp(self.count * step - start, 0, width)
+            self.context.write(base, self._split(offset)[0] + start * size, part, count)
 
     def assign(self, target: Expr, index: Shape, value: Expr, whole: bool = False) -> None:
         """Stores, for later outputs of the same step to read without a load."""

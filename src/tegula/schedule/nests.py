@@ -12,7 +12,8 @@ from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
 from tegula.schedule.coalescing import coalesced
 from tegula.schedule.context import Context, outer_count
 from tegula.schedule.elements import LANE, Elements, prefetch
-from tegula.schedule.layout import FEW, LINE, is_contiguous, is_short_step, long_axes, step_kind
+from tegula.schedule.fields import Fields, fields_among
+from tegula.schedule.layout import FEW, LINE, is_contiguous, is_short_step, long_axes, memory_views, step_kind
 
 Totals = Sequence[Expr]
 Step = Callable[[Elements, Shape, Totals], Totals | None]
@@ -132,6 +133,22 @@ class Nest:
             totals,
         )
 
+    @functools.cached_property
+    def _read_fields(self) -> list[Fields]:
+        values = [arrays.viewed_at_leaves(output.swept) for output in self.outputs if self.strided]
+        return list(fields_among(self.context, [x for x in memory_views(values) if x.shape], self.axis or 0))
+
+    @functools.cached_property
+    def _written_fields(self) -> list[Fields]:
+        """Those that make whole records, and are all that the sweep writes to their buffer."""
+        targets = [output.target for output in self.outputs if self.strided and output.value.op != "reduce"]
+        return [
+            fields
+            for fields in fields_among(self.context, targets, self.axis or 0)
+            if fields.places == list(range(fields.step))
+            and all(x in fields.views or x.buffers.isdisjoint(fields.views[0].buffers) for x in targets)
+        ]
+
     def _identities(self, width: int) -> list[Expr]:
         values = [output.value for output in self.reductions]
         return [loops.splat(const(semantics.identity(x.attr[0], x.dtype), x.dtype), width) for x in values]
@@ -139,7 +156,12 @@ class Nest:
     def _step(self, elements: Elements, index: Shape, totals: Totals, masked: bool) -> Totals:
         """Computes every output at one position, and adds to the totals."""
         results, pending = [], iter(zip(totals, self._identities(0)))
+        for fields in self._read_fields:
+            elements.load_fields(fields, index)
         for output in self.outputs:
+            if any(output.target in fields.views for fields in self._written_fields):
+                elements.hold_field(output.target, index, elements.value(output.value, index))
+                continue
             if output.value.op != "reduce":
                 elements.assign(output.target, index, elements.value(output.value, index), output.whole)
                 continue
@@ -152,6 +174,8 @@ class Nest:
             else:
                 value = elements.value(x, index)
                 results.append(scalar.apply(kind, total, scalar.select(valid, value, identity) if valid else value))
+        for fields in self._written_fields:
+            elements.store_fields(fields, index)
         return results
 
     def _along(self, index: Shape, totals: Totals, body: Step) -> Totals:

@@ -38,8 +38,14 @@ def sweep(context: Context, outputs: Sequence[Output], ahead: Sequence[Expr] = (
             sweep(context, [Output(copy, x)])
             _in_order(context, [outputs[0]._replace(value=arrays.reduce(value.attr[0], copy, value.attr[1]))], ())
         return
-    for piece in pieces(target, value):
-        _in_order(context, [Output(*piece)], ())
+    parts = [Output(*piece) for piece in pieces(target, value)]
+    for group in [parts] if _are_fields(parts) and target.buffers.isdisjoint(value.buffers) else zip(parts):
+        _in_order(context, group, ())
+
+
+def _are_fields(parts: Sequence[Output]) -> bool:
+    """Whether the pieces of a concat are its columns, one each."""
+    return all(part.target.shape == parts[0].target.shape and part.target.shape[-1].value == 1 for part in parts)
 
 
 def _pads_one_axis(value: Expr) -> bool:
