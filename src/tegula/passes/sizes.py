@@ -9,6 +9,7 @@ from tegula.ir.assumptions import Assumptions
 from tegula.ir.expr import TRUE, ZERO, Expr, Var, const, nodes
 from tegula.ir.rewrite import Rewriter
 from tegula.ir.stmt import Check, Function, Loop, Stmt, Store, Task, walk
+from tegula.schedule.layout import FEW
 from tegula.types.dtypes import i64
 
 _SMALL = 256  # elements of a row whose loops cost as much as its work
@@ -39,11 +40,14 @@ def is_settled_by_sizes(function: Function, x: Expr) -> bool:
     return is_simpler and bool(function.assumptions.decide(scalar.eq(old, new)))
 
 
-def _full_tiles(function: Function) -> Iterator[tuple[Expr, Expr]]:
-    """Each size of a tile that starts at the start of an axis and fills its small capacity, with that capacity."""
-    tasks = [stmt for stmt in walk(function.body.body) if isinstance(stmt, Task)]
-    for size in {size: None for stmt in walk(tasks) for var in stmt.defines for size in var.shape}:
-        if size.op == "min" and size.hi <= _SMALL and function.assumptions.decide(scalar.eq(size, size.hi)):
+def _full_sizes(function: Function) -> Iterator[tuple[Expr, Expr]]:
+    """Each size of a small tile or a narrow slice that no edge cuts short, with its constant value."""
+    stmts = list(walk(function.body.body))
+    tiled = walk(stmt for stmt in stmts if isinstance(stmt, Task))
+    sizes = [size for stmt in tiled for var in stmt.defines for size in var.shape if size.hi <= _SMALL]
+    sizes += [size for x in nodes(use for stmt in stmts for use in stmt.uses) for size in x.shape if size.hi <= FEW]
+    for size in dict.fromkeys(sizes):
+        if size.op == "min" and function.assumptions.decide(scalar.eq(size, size.hi)):
             yield size, const(size.hi)
 
 
@@ -55,7 +59,7 @@ class _Settler(Rewriter):
         self.ends: dict[Var, Expr] = {}  # the last value of each loop's index
         self._settled: dict[Expr, Expr] = {}
         self._find(function.body.body)
-        self.full = dict(_full_tiles(function))
+        self.full = dict(_full_sizes(function))
         self._open = set(self.ends).union(*(size.free for size in self.full))
 
     def _find(self, body: list[Stmt]) -> None:
