@@ -19,7 +19,7 @@ Totals = Sequence[Expr]
 Step = Callable[[Elements, Shape, Totals], Totals | None]
 
 _COSTLY = 16  # instructions for each register, past which empty lanes are dear even in few rows
-MANY_ROWS = 1024
+_MANY_ROWS = 1024
 _LONG_ROW = 255  # elements, past which it pays to prefetch along a row
 _MOST_MASKED = 64  # lanes
 
@@ -83,13 +83,14 @@ class Nest:
         """Whether rows are no longer than this, and so many that they are worth another variant of the function."""
         assumptions = self.context.assumptions
         is_costly = longest == FEW and work([output.value for output in self.outputs]) > _COSTLY
-        is_many = self.has_more_rows([axis], 4 * self.context.machine.lanes if is_costly else MANY_ROWS)
+        is_many = self.rows_are_many([axis], 4 * self.context.machine.lanes if is_costly else None)
         return bool(assumptions.decide((assumptions.ceiling(self.shape[axis]) <= longest) & is_many))
 
-    def has_more_rows(self, along: Sequence[int], than: int) -> Expr:
-        """The condition that the whole task has more rows than that."""
-        others = (self.context.assumptions.ceiling(size) for axis, size in enumerate(self.shape) if axis not in along)
-        return scalar.product(scalar.minimum(size, than + 1) for size in others) > than
+    def rows_are_many(self, along: Sequence[int], past: int | None = None) -> Expr:
+        """The condition that the whole task has many rows along these axes."""
+        many, ceiling = past or _MANY_ROWS, self.context.assumptions.ceiling
+        others = (ceiling(size) for axis, size in enumerate(self.shape) if axis not in along)
+        return scalar.product(scalar.minimum(size, many + 1) for size in others) > many
 
     def _vector_axis(self) -> tuple[tuple[int, bool, int], int | None]:
         """The last of the best axes, after its faults: scattered accesses, a tiny size, and strided accesses."""

@@ -12,7 +12,7 @@ from tegula.ir.ceilings import Ceilings
 from tegula.ir.expr import ZERO, Expr, Shape, const
 from tegula.schedule.elements import LANE, Elements
 from tegula.schedule.layout import long_axes, memory_views
-from tegula.schedule.nests import MANY_ROWS, Nest, Totals, work
+from tegula.schedule.nests import Nest, Totals, work
 
 ROWS = 4
 _MANY = 3 * ROWS  # rows, from which it costs little that the last group repeats one
@@ -46,7 +46,7 @@ def _pays(nest: Nest, across: int, shares: bool) -> bool:
     sizes = [const(size.hi) if is_tile else ceilings.of(size) for size in nest.shape]
     rows, length = sizes[across], scalar.product(scalar.minimum(sizes[axis], _SHORT + 1) for axis in nest.reduced)
     pays = (scalar.eq(rows % ROWS, 0) | (rows >= _MANY)) & ((length <= _SHORT) | shares)
-    return bool(context.assumptions.decide(pays if is_tile else pays & nest.has_more_rows(nest.reduced, MANY_ROWS)))
+    return bool(context.assumptions.decide(pays if is_tile else pays & nest.rows_are_many(nest.reduced)))
 
 
 class _SideBySide(Nest):

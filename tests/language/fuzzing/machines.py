@@ -34,6 +34,7 @@ _THRESHOLDS = {
     "schedule.lookahead": {"_CACHED": 0},
     "schedule.nests": {"_MANY_ROWS": 4, "_LONG_ROW": 16},
     "schedule.recurrences": {"_LONG_ROW": 16},
+    "schedule.row_totals": {"_MANY": 2, "_LIGHT": 40},
     "schedule.streaming": dict.fromkeys(["_LAST_CACHE", "_CACHES", "_FILLED", "_LARGE", "_SHORTEST_ROW"], 64.0),
     "schedule.updates": {"_BATCH": 48, "NEAR": 32},
 }
