@@ -62,6 +62,9 @@ class _Assumptions(Assumptions):
     def decide(self, condition: Expr) -> bool | None:
         return False if self.knows(condition) and self.symbols.refutes(condition) else super().decide(condition)
 
+    def offer(self, var: Expr, value: int) -> None:
+        """The value is a guess."""
+
     def fix(self, expr: Expr) -> int | None:
         if isinstance(expr, Var) and self.knows(expr):
             expr.lo = expr.hi = self.example(expr)

@@ -126,6 +126,8 @@ class Arguments:
                     raise DTypeError(f"{name} is too large for a float")
                 return kind(value), ConstPattern(value)
             self.record.append(var := Var(name, SCALARS[kind]))
+            if kind is int and abs(int(value)) <= limits.EXTENT:
+                self.builder.assumptions.offer(var, int(value))
             return var, ScalarPattern(name, kind, number is not None, len(self.record) - 1)
         if isinstance(value, tuple | list):
             return self._sequence(name, value, wanted, passing, depth + 1)

@@ -18,11 +18,20 @@ class Assumptions:
 
     def __init__(self) -> None:
         self._examples: dict[Expr, Expr] = {}
+        self._offered: dict[Expr, int] = {}
         self._guards: dict[Expr, None] = {}
 
     def observe(self, var: Expr, value: int) -> None:
         """Notes what a size or a stride is in this call."""
         self._examples[var] = const(value)
+
+    def offer(self, var: Expr, value: int) -> None:
+        """Notes what an integer argument is. Nothing can be asked about it unless it is taken as a size."""
+        self._offered[var] = value
+
+    def take_as_size(self, expr: Expr) -> None:
+        for var in expr.free & self._offered.keys():
+            self.observe(var, self._offered[var])
 
     @property
     def guards(self) -> list[Expr]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tegula.ir import arrays, loops, pointwise, polynomial, scalar, semantics
-from tegula.ir.accesses import Role, everywhere, reached, varies
+from tegula.ir.accesses import Role, contains, everywhere, reached, varies
 from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
 from tegula.schedule.coalescing import coalesced
 from tegula.schedule.context import Context, outer_count
@@ -241,16 +241,29 @@ class Nest:
             return False
         if size.value is not None:
             return bool(size.value % wide) and size.value <= min(2 * wide, _MOST_MASKED)
-        return not self.ahead and self._has_many_rows(axis, min(wide, _MOST_MASKED))
+        return self._only_reduces_a_tile(axis) or (
+            not self.ahead and self._has_many_rows(axis, min(wide, _MOST_MASKED))
+        )
+
+    def _only_reduces_a_tile(self, axis: int) -> bool:
+        """If so, masks for all of its capacity cost little."""
+        values = [output.value for output in self.outputs]
+        stored = (out for out in self.outputs if out.value.op != "reduce" and out.target not in self.context.unstored)
+        is_light = work(values) <= _COSTLY and not any(contains(value, "gather") for value in values)
+        return axis in self.reduced and self.shape[axis].hi <= _MOST_MASKED and is_light and not any(stored)
 
     def _straight(self, index: Shape, axis: int, totals: Totals, body: Step) -> Totals:
         """A row of a few registers, without loops."""
         assumptions, size, start = self.context.assumptions, self.shape[axis], 0
-        registers = assumptions.fix(scalar.cdiv(assumptions.ceiling(size), self.lanes)) or 0
+        is_tile = self._only_reduces_a_tile(axis)
+        registers = (
+            assumptions.fix(scalar.cdiv(const(size.hi) if is_tile else assumptions.ceiling(size), self.lanes)) or 0
+        )
         widths = [self.lanes << bit for bit in reversed(range(registers.bit_length())) if registers >> bit & 1]
         for width in [self.lanes] * registers if totals else widths:
             self._prefetch(index, axis, const(start), width)
-            is_whole = assumptions.decide(size >= start + width)  # a masked store has to read its cache line first
+            # A masked store has to read its cache line first.
+            is_whole = not is_tile and assumptions.decide(size >= start + width)
             elements = Elements(self.context, width, None if is_whole else scalar.clamp(size - start, 0, width))
             totals = body(elements, arrays.replaced(index, axis, LANE + start), totals) or ()
             start += width
@@ -280,13 +293,15 @@ class Nest:
         self._along(outer, (), body)
 
     def _across_lanes(self, outer: Shape) -> None:
-        """The lanes add up to one result."""
-        totals = self._nest(
-            [axis for axis in self.reduced if axis != self.axis],
-            outer,
-            self._identities(0 if self.axis is None else self.lanes),
-            lambda index, totals: self._along(index, totals, functools.partial(self._step, masked=True)),
-        )
+        """The lanes add up to one result. Each row has totals of its own, so that it need not wait for the last."""
+        identities = self._identities(0 if self.axis is None else self.lanes)
+        kinds = [output.value.attr[0] for output in self.reductions]
+
+        def row(index: Shape, totals: Totals) -> Totals:
+            own = self._along(index, identities, functools.partial(self._step, masked=True))
+            return own if list(totals) == identities else list(map(scalar.apply, kinds, totals, own))
+
+        totals = self._nest([axis for axis in self.reduced if axis != self.axis], outer, identities, row)
         self._store_totals(outer, totals)
 
     def _store_totals(self, outer: Shape, totals: Totals) -> None:

@@ -42,6 +42,7 @@ def fix_sizes(function: Function) -> Function:
     params = tuple(buffer for param in function.params if isinstance(buffer := mapping[param], Buffer))
     sizes = [size for param in params for size in param.shape if isinstance(size, Var)]
     scalars = [word for word in function.record if word.free and word not in layout and word not in mapping]
+    mapping.update({word: const(known.example(word)) for word in scalars if known.knows(word)})
     scalars = [word for word in scalars if not known.knows(word)]
     record = tuple(dict.fromkeys([*sizes, *scalars]))
     with rewriter.region() as body:
