@@ -10,13 +10,13 @@ from tegula.catalog.values import (
     as_dtype,
     as_integer,
     capacities,
-    checked_sizes,
     constant_flag,
     extents,
     operator,
     result,
     stretching,
     tensor,
+    tensor_sizes,
 )
 from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
@@ -29,13 +29,13 @@ def new_axes(shape: Value) -> tuple[list[Axis], bool]:
     """The axes of a new array, and whether it is a tile."""
     if current().task:
         return [stretching(size) for size in capacities(shape)], True
-    return [Axis(size) for size in checked_sizes(shape, "a tensor's shape")], False
+    return [Axis(size) for size in tensor_sizes(shape)], False
 
 
 @operator
 def create_tensor(shape: Value, dtype: Value, manual_dep: Value = False) -> Array:
     """A writable tensor whose elements are not set yet. With `manual_dep`, only `deps=` orders the tasks on it."""
-    buffer = current().allocate(as_dtype(dtype), checked_sizes(shape, "a tensor's shape"))
+    buffer = current().allocate(as_dtype(dtype), tensor_sizes(shape))
     if constant_flag(manual_dep, "manual_dep"):
         current().manual.add(buffer)
     return tensor(buffer)

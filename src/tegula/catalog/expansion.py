@@ -14,13 +14,13 @@ from tegula.catalog.values import (
     axis_number,
     braces,
     capacities,
-    checked_sizes,
     describe,
     extents,
     fully_valid,
     named_operator,
     operator,
     result,
+    tensor_sizes,
 )
 from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
@@ -87,7 +87,7 @@ def expand_clone(x: Value, shape: Value) -> Array:
         for back, own in zip(range(1, len(axes) + 1), reversed(source.axes)):
             axes[-back] = own if own.capacity == axes[-back].capacity else axes[-back]
     else:
-        axes = list(map(Axis, checked_sizes(shape, "a tensor's shape")))
+        axes = list(map(Axis, tensor_sizes(shape)))
     if len(axes) < source.rank:
         raise ShapeError(f"cannot broadcast {describe(x)} to {len(axes)} axes", "broadcasting only adds axes")
     expr = spread_into(source, axes, "broadcast")

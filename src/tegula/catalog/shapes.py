@@ -94,8 +94,7 @@ def reshape(x: Value, shape: Value) -> Array:
     if source.is_tile:
         return _reshape_tile(source, [constant_integer(size, "a tile's shape") for size in wanted])
     old, new = source.extents, [as_integer(size, "a size") for size in wanted]
-    for size in new:
-        current().assumptions.take_as_size(size)
+    current().assumptions.take_as_sizes(new)
     start = _common(old, new)
     tail = _common(old[start:][::-1], new[start:][::-1])
     changed, middle = old[start : len(old) - tail], new[start : len(new) - tail]

@@ -19,7 +19,6 @@ from tegula.catalog.values import (
     axis_numbers,
     braces,
     capacities,
-    checked_sizes,
     describe,
     extents,
     fully_valid,
@@ -31,6 +30,7 @@ from tegula.catalog.values import (
     require_space,
     result,
     tensor,
+    tensor_sizes,
 )
 from tegula.ir import arrays, scalar
 from tegula.ir.builder import current
@@ -130,10 +130,7 @@ def _fill(x: Array, value: Value, axes: Sequence[Axis]) -> Array:
 def fillpad_expand(tile: Value, value: Value, shape: Value) -> Array:
     """`fillpad`, to a `shape` that is at least the capacity. An axis of capacity 1 broadcasts instead."""
     x = array(tile)
-    if x.is_tile:
-        axes = list(map(fully_valid, capacities(shape)))
-    else:
-        axes = list(map(Axis, checked_sizes(shape, "a tensor's shape")))
+    axes = list(map(fully_valid, capacities(shape)) if x.is_tile else map(Axis, tensor_sizes(shape)))
     if len(axes) != x.rank:
         raise ShapeError(f"{len(axes)} sizes do not fit {describe(x)}", "give one size for each axis")
     own = [_whole(axis).size for axis in x.axes]

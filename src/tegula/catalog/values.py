@@ -330,6 +330,13 @@ def checked_sizes(shape: Value, role: str) -> Shape:
     return tuple(scalar.clamp(size, 0, limits.EXTENT) for size in sizes)
 
 
+def tensor_sizes(shape: Value) -> Shape:
+    """The same, for a new tensor. The compiler may then ask about the integer arguments in them."""
+    sizes = checked_sizes(shape, "a tensor's shape")
+    current().assumptions.take_as_sizes(sizes)
+    return sizes
+
+
 def braces(shape: Sequence[object]) -> str:
     """The place for a shape in a message."""
     return "[" + ", ".join(["{}"] * len(shape)) + "]"

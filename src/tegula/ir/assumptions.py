@@ -5,6 +5,7 @@ The answer becomes a guard, which every later call must pass to use the same cod
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tegula.ir import scalar
@@ -29,9 +30,10 @@ class Assumptions:
         """Notes what an integer argument is. Nothing can be asked about it unless it is taken as a size."""
         self._offered[var] = value
 
-    def take_as_size(self, expr: Expr) -> None:
-        for var in expr.free & self._offered.keys():
-            self.observe(var, self._offered[var])
+    def take_as_sizes(self, sizes: Sequence[Expr]) -> None:
+        for var, value in self._offered.items():
+            if any(var in size.free for size in sizes):
+                self.observe(var, value)
 
     @property
     def guards(self) -> list[Expr]:

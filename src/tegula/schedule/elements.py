@@ -222,7 +222,7 @@ class Elements:
         picked: dict[int, Expr] = {}
         for start in (min(start, reach + 1 - width) for start in range(0, reach + 1, width)):
             count = self.count and scalar.clamp((self.count - 1) * step + places[-1] + 1 - start, 0, width)
-            if self.count and places[-1] >= step:
+            if count and self.count and places[-1] >= step:
                 count = scalar.select(self.count > 0, count, 0)
             part = context.read(dtype, width, base, first + (start - behind) * dtype.size, count)
             for place in places:
