@@ -119,6 +119,14 @@ def test_small_whole_powers_are_exact(jit, dtype):
     assert_same_floats(jit(power)(x.astype(dtype), y.astype(dtype)), x**y, x)
 
 
+@pytest.mark.parametrize("dtype", WIDER)
+def test_pow_by_a_run_time_number(jit, dtype):
+    x, function = np.concatenate([around([0, 1, np.inf], dtype, 1), any_bits(dtype)], dtype=dtype), jit(power)
+    x[np.isnan(x)] = np.nan
+    for exponent in -2, 0, 1, 2, 3, 4, 5, 2.0, 2.5, 3.0, np.inf, np.nan:
+        assert_within(4, function(x, exponent), np.power(x.astype(WIDER[dtype]), exponent), x)
+
+
 def test_pow_with_a_number_on_either_side(jit):
     def powers(x):
         return 10000.0**x, x**-1.5

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from tegula.ir import arrays, polynomial, scalar
@@ -13,13 +14,27 @@ from tegula.schedule.layout import FEW
 from tegula.types.dtypes import i64
 
 _SMALL = 256  # elements of a row whose loops cost as much as its work
+_MANY = 1 << 14  # records
 
 
 def settle_sizes(function: Function) -> Function:
+    _fix_records(function)
     for task in (stmt for stmt in walk(function.body.body) if isinstance(stmt, Task)):
         _equate(function, task)
     settler = _Settler(function)
     return settler.run() if settler.ends or settler.full else function
+
+
+def _fix_records(function: Function) -> None:
+    """Among very many records such as points or pixels, the few fields of each are worth constant sizes."""
+    assumptions, shapes = function.assumptions, [param.shape for param in function.params if param.shape[1:]]
+    shapes = [shape for shape in shapes if all(map(assumptions.knows, shape))]
+    if not any(shape[-1].value is None for shape in shapes):
+        return
+    if assumptions.decide(scalar.some((x[-1] <= FEW) & (scalar.product(x[:-1]) >= _MANY) for x in shapes)):
+        for shape in shapes:
+            for size in itertools.takewhile(lambda size: assumptions.at_most(size, FEW), shape[:0:-1]):
+                assumptions.fix(size)
 
 
 def _equate(function: Function, task: Task) -> None:

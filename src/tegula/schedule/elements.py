@@ -13,6 +13,7 @@ from tegula.schedule.context import Context
 from tegula.schedule.divisions import by_reciprocal
 from tegula.schedule.fields import Fields
 from tegula.schedule.layout import LINE, is_short_step, step_kind
+from tegula.schedule.powers import by_multiplying
 from tegula.schedule.streaming import Stream
 from tegula.types import limits
 from tegula.types.dtypes import DType, bool_, i32, i64, integer, u8
@@ -76,9 +77,8 @@ class Elements:
             return self._gathered(x, index)
         if x.op == "concat":
             return self._load_padded(x, index)
-        return by_reciprocal(
-            arrays.rebuild(x, tuple(self.value(arg, index if arg.shape else ()) for arg in x.args), ())
-        )
+        operands = tuple(self.value(arg, index if arg.shape else ()) for arg in x.args)
+        return by_multiplying(by_reciprocal(arrays.rebuild(x, operands, ())))
 
     def _load_padded(self, x: Expr, index: Shape) -> Expr:
         """Along a long or a strided row, masks are kept for the few vectors that reach the padding."""

@@ -7,18 +7,19 @@ from __future__ import annotations
 
 import contextlib
 
-from tegula.ir import arrays, loops, pointwise, polynomial
-from tegula.ir.expr import AXES, FALSE, Buffer, Expr, Shape, Var, const
+from tegula.ir import arrays, loops, pointwise, polynomial, semantics
+from tegula.ir.expr import AXES, FALSE, Buffer, Expr, Shape, Var, const, nodes
 from tegula.ir.paddings import is_constant
 from tegula.ir.stmt import Check, Let, Loop, Stmt, Store, defined, walk
 from tegula.schedule.context import Context
 from tegula.schedule.elements import Elements
 from tegula.schedule.groups import outputs_of, sweep_shape
 from tegula.schedule.layout import STREAMS, last_long_axis
-from tegula.schedule.nests import Nest, Output, Totals
+from tegula.schedule.nests import Nest, Output, Totals, work
 
 _MOST_CARRIED = 8  # arrays
 _LONG_ROW = 512  # elements
+_SCALAR_MATH = 24  # instructions for a function such as exp, in f64
 _SLIDE = 8  # elements by which a read may move on in each step, and still mostly see the same cache lines
 
 
@@ -47,6 +48,7 @@ def run_in_registers(context: Context, loop: Loop, start: Stmt | None = None) ->
         or not 0 < len(carried) <= _MOST_CARRIED
         or not carried.keys() <= {out.target for out in outputs_of(innermost.body.body)}
         or not pointwise.are_in_step(stmts)
+        or _is_mostly_scalar(context, stmts, outputs)
         or not (
             _stays_near(swept, inner, AXES[last_long_axis(shape) or 0])
             or _has_few_streams(context, loop, shape)
@@ -68,6 +70,13 @@ def run_in_registers(context: Context, loop: Loop, start: Stmt | None = None) ->
             context.statement([pointwise.scalar_part(loop)])
         context.branch(runs, nest.run, lambda: context.statement([start]) if start else None)
     return True
+
+
+def _is_mostly_scalar(context: Context, stmts: list[Stmt], outputs: list[Output]) -> bool:
+    """Whether math on scalars outweighs the work on vectors. It would be done again for each of them."""
+    parts = nodes(x for stmt in stmts for x in stmt.uses)
+    calls = [part for part in parts if part.op in semantics.MATH and not part.shape]
+    return len(calls) * _SCALAR_MATH > work([out.value for out in outputs]) * context.machine.unroll
 
 
 def _allocates(stmt: Stmt) -> bool:

@@ -195,8 +195,16 @@ def log1p(x: Expr) -> Expr:
 
 
 def _pow(x: Expr, y: Expr) -> Expr:
-    """Works in f64, because the exponent magnifies the error of the logarithm."""
-    return with_pow_edges(x, y, cast(_exp(cast(y, f64) * log(cast(apply("abs", x), f64)), has_scalef=False), f32))
+    """Works in f64, because the exponent magnifies the error of the logarithm. Series of about 33 bits suffice."""
+    n, f = split_near_one(size := apply("abs", x))
+    s = cast(f, f64) / (cast(f, f64) + 2.0)
+    atanh = polynomial(s * s, [2 * LOG2_E / odd for odd in range(1, 13, 2)])
+    exponent = cast(y, f64) * fma(s, atanh, cast(with_log_edges(size, n), f64))
+    exponent = at_most(at_least(exponent, -200.0), 200.0)
+    biased = exponent + biased_rounder(f64)
+    rest = exponent - (biased - biased_rounder(f64))
+    fraction = polynomial(rest, [math.log(2) ** k / math.factorial(k) for k in range(9)])
+    return with_pow_edges(x, y, cast(fraction * power_of_two(biased), f32))
 
 
 def with_pow_edges(x: Expr, y: Expr, usual: Expr) -> Expr:
