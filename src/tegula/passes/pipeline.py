@@ -33,6 +33,7 @@ from tegula.passes.simplify import simplify
 from tegula.passes.sinking import sink_loops
 from tegula.passes.sizes import settle_sizes
 from tegula.passes.sorted_values import sort_values_alone
+from tegula.passes.states import update_states_in_place
 from tegula.passes.tiny_products import expand_tiny_products
 from tegula.passes.unrolling import unroll_short_loops
 from tegula.passes.upright import copy_upright
@@ -76,6 +77,7 @@ def passes(machine: Machine) -> list[Callable[[Function], Function]]:
         functools.partial(outline, machine=machine),  # from here on, only tasks compute arrays
         fuse_in_blocks,
         accumulate_in_place,
+        update_states_in_place,
         sink_loops,
         widen_scalar_loops,
         functools.partial(fuse_paddings, machine=machine),

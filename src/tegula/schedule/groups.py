@@ -72,6 +72,8 @@ def _joins(context: Context, stmt: Stmt, group: list[Stmt], waiting: list[Stmt])
     reduced = {value.attr[1] for _, value in pairs if value.op == "reduce"}
     if len(reduced) > 1 or all(map(near.isdisjoint, others)) or not pointwise.are_in_step(stmts, by_planes=True):
         return False
-    stored = [stmt.target for stmt in stmts if isinstance(stmt, Store) and stmt.value.op != "reduce"]
+    stores = [stmt for stmt in stmts if isinstance(stmt, Store) and stmt.value.op != "reduce"]
     by_columns = any(last_long_axis(pointwise.swept(pairs[0][1]).shape) not in axes for axes in reduced)
-    return not any(by_columns or turned_axis(target, context.assumptions) is not None for target in stored)
+    if by_columns and not all(store.whole for store in stores):
+        return False
+    return all(turned_axis(store.target, context.assumptions) is None for store in stores)
