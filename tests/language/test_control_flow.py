@@ -132,6 +132,17 @@ def breaks_out_of_an_unrolled_loop(n):
     return found
 
 
+def first_set_in_an_inner_loop(n):
+    total = 0
+    while total < n:
+        for k in range(3):
+            rolled = total + k
+        for k in (1,):
+            unrolled = rolled + k
+        total += unrolled
+    return total
+
+
 def walrus_and_lambdas(n):
     scale = 2
     times = lambda x, extra=n: x * scale + extra  # noqa: E731
@@ -146,7 +157,7 @@ def constant_recursion(n, depth: tg.Const[int] = 5):
 FUNCTIONS = [
     *(search, collatz, endless_but_for_return, short_circuits, swaps, carried_tuple, becomes_float, iterators),
     *(built_ins, early_returns_in_a_helper, loops_that_make_constants, breaks_out_of_an_unrolled_loop),
-    *(first_set_in_the_loop, walrus_and_lambdas, constant_recursion),
+    *(first_set_in_the_loop, first_set_in_an_inner_loop, walrus_and_lambdas, constant_recursion),
 ]
 
 

@@ -213,12 +213,23 @@ class Flow:
         return self.frame.names[BREAK] is True or self.frame.names[RETURN] is True
 
     @contextlib.contextmanager
+    def _skipped_names(self) -> Iterator[set[str]]:
+        """Collects the names that one loop's own `break` or `continue` may leave unset."""
+        frame, outer = self.frame, self.frame.partial
+        frame.partial = set()
+        try:
+            yield frame.partial
+        finally:
+            frame.partial = outer
+
+    @contextlib.contextmanager
     def _iteration(self) -> Iterator[None]:
         """One pass through an unrolled loop."""
         known = set(self.frame.names)
-        yield
+        with self._skipped_names() as skipped:
+            yield
         names = self.frame.names
-        names.update(dict.fromkeys(self.frame.partial & names.keys() - known, _ONE_PATH))
+        names.update(dict.fromkeys(skipped & names.keys() - known, _ONE_PATH))
         names[CONTINUE] = False
 
     def _settle(self, merge: Merge, index: Var, body: Callable[[], None]) -> tuple[Region, Names, Names, int]:
@@ -247,7 +258,8 @@ class Flow:
         index, merge = index_var("i", count), Merge(is_loop=True, keeps_shapes=keeps_shapes)
         outer, self._loop = self._loop, merge
         try:
-            region, head, after, steps = self._settle(merge, index, lambda: body(items.item(plain(index))))
+            with self._skipped_names() as skipped:
+                region, head, after, steps = self._settle(merge, index, lambda: body(items.item(plain(index))))
         except NotConstantError:
             if unrolls or keeps_shapes or not merge.doubts_a_shape:
                 raise
@@ -259,7 +271,7 @@ class Flow:
             return False  # only scalars change, and unrolled they may stay constants
         fresh = [name for name in after if isinstance(head.get(name, _ONE_PATH), Unusable)]
         for name in fresh:
-            certain = count.lo > 0 and (name in head or name not in frame.partial)
+            certain = count.lo > 0 and (name in head or name not in skipped)
             is_new_result = name == VALUE and name not in head
             head[name] = merge.introduce(after[name]) if certain or is_new_result else head.get(name, _ONE_PATH)
         builder.location = location
