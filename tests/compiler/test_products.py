@@ -10,6 +10,7 @@ import tegula as tg
 PATHS = {  # rows, inner size, columns, and the layout of the right operand
     "one row, along": (1, 131, 70, "transposed"),
     "one row, across": (1, 131, 70, "dense"),
+    "one row, few columns": (1, 1031, 7, "dense"),
     "few rows, along": (3, 67, 41, "transposed"),
     "some rows, along": (19, 67, 41, "transposed"),
     "some rows, across": (19, 67, 130, "dense"),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tegula.ir import loops, scalar
 from tegula.ir.expr import FALSE, ONE, TRUE, Expr, Shape, const
@@ -18,6 +19,7 @@ from tegula.types.dtypes import i16
 
 _CHUNK = 512  # words of the inner axis at a time: a strip of the left operand then stays in the first cache
 _STREAMED_WORDS = 4096  # in a chunk of a right operand that is not packed
+_IN_FLIGHT = 4  # the registers of totals that keep a multiplier busy
 _BAND = 256  # columns at a time: that chunk of the right operand then stays in the second
 
 
@@ -161,10 +163,24 @@ class _Kernel:
         inner, group = self.a.shape[1], words.product.group
         is_even = self.strip or (inner % group).value == 0
         whole = steps if is_even else scalar.clamp(inner // group - first, 0, steps)
-        sums = context.loop(whole, step, zeros)
+        sums = self._summed(whole, step, zeros)
         totals = context.branch(whole < steps, lambda: step(whole, *sums, ragged=True), lambda: sums)
         differs = self.initial is not None or words.product.biased
         return context.branch(scalar.eq(first, 0) & differs, fresh, stored)
+
+    def _summed(self, count: Expr, step: Callable[..., list[Expr]], zeros: list[Expr]) -> Shape:
+        """The steps of a very small tile take turns among several totals, so that none waits for the one before."""
+        context, size = self.context, len(zeros)
+        ways = _IN_FLIGHT // (self.height * self.width // self.words.lanes)
+        if ways < 2 or count.hi < _CHUNK:
+            return context.loop(count, step, zeros)
+
+        def steps(k: Expr, *totals: Expr) -> list[Expr]:
+            return [x for way in range(ways) for x in step(k * ways + way, *totals[way * size : (way + 1) * size])]
+
+        parts = context.loop(count // ways, steps, zeros * ways)
+        sums = [context.let(functools.reduce(Expr.__add__, parts[cell::size])) for cell in range(size)]
+        return context.loop(count % ways, lambda k, *totals: step(count // ways * ways + k, *totals), sums)
 
     def _lefts(self, row: Expr, first: Expr, k: Expr, ragged: bool) -> Sequence[Expr]:
         """One word from each row of the strip. A `ragged` one reaches past the end of its row."""
