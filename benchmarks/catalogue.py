@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-import functools
 import linecache
 import re
 import sys
@@ -20,7 +19,7 @@ from benchmarks import contest, floors, formats, records, table
 from benchmarks.__main__ import be_fair_to_peers, description
 from benchmarks.catalogue_inputs import SETTINGS, Inputs
 from benchmarks.catalogue_rows import BORROWED, ROWS, VARIED, Row
-from benchmarks.contest import Contest, Goal, Outcome, attempt, check, timed
+from benchmarks.contest import Contest, Goal, Outcome, Probe, attempt, check, timed
 
 ROUNDS = 3
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 1e-2}
@@ -59,13 +58,12 @@ def verify(who: str, result: torch.Tensor, reference: torch.Tensor, tolerance: f
         check(who, torch.atleast_1d(result), torch.atleast_1d(reference), tolerance)
 
 
-@functools.cache
-def floor(read: int, written: int) -> float:
+def floor(read: int, written: int) -> Probe:
     """The time to move as many bytes. What is written counts as half of a copy."""
-    return (floors.memory((read + written) // 2, 1, 1) if written * 8 > read else floors.memory(read))()
+    return floors.memory((read + written) // 2, 1, 1) if written * 8 > read else floors.memory(read)
 
 
-def prepared(row: Row, inputs: Inputs) -> tuple[list[Contest], Callable[[], float]]:
+def prepared(row: Row, inputs: Inputs) -> tuple[list[Contest], Callable[[], Probe]]:
     """Contests whose results have been checked, and their floor. If small, each peer is met on its own arrays."""
     named = {node.id for node in ast.walk(ast.parse(row.tegula)) if isinstance(node, ast.Name)}
     arguments = {name: inputs.get(name) for name in inputs.makers if name in named}
@@ -91,11 +89,14 @@ def prepared(row: Row, inputs: Inputs) -> tuple[list[Contest], Callable[[], floa
 
 
 def measured(row: Row, inputs: Inputs) -> Outcome:
-    """The worse outcome. A floor takes long to measure, so only a large row that is behind gets one."""
+    """The worse outcome. A floor takes long to measure, so only a large row that is behind gets one.
+
+    Bandwidth changes within minutes, so that row runs again, taking turns with its floor.
+    """
     contests, bound = prepared(row, inputs)
     outcome = min((match.run(ROUNDS) for match in contests), key=ratio)
     if ratio(outcome) < 1 and inputs.setting != SETTINGS["small"]:
-        outcome.floor = bound()
+        return replace(outcome.contest, floors=[bound()]).run(2 * ROUNDS)
     return outcome
 
 
