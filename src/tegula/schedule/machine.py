@@ -47,6 +47,10 @@ class Machine:
         """Whether one instruction loads or stores just some lanes of a CPU's register."""
         return self.lanes == 16 or (self.lanes == 8 and dtype.bits >= 32)
 
+    def has_masked_stores(self, dtype: DType) -> bool:
+        """Whether such a store beats a few plain ones. Before AVX-512, AMD's cores run it from microcode."""
+        return self.has_masks(dtype) and (self.lanes == 16 or not self.cpu.startswith("znver"))
+
     def lanes_of(self, dtype: DType) -> int:
         """The lanes of a register of a 32-bit or 64-bit type."""
         return self.lanes * 32 // dtype.bits
@@ -56,9 +60,13 @@ class Machine:
         """The most that one compare-and-swap takes."""
         return 16 if self.has("cx16") else 8
 
+    def whole_lanes(self, size: int) -> int:
+        """The lanes of a vector of elements of `size` bytes. Narrow ones fill a register."""
+        return self.lanes * max(4 // size, 1)
+
     def masked_lanes(self, size: int) -> int:
-        """The lanes of a vector of elements of `size` bytes. Narrow ones fill a register where bytes have masks."""
-        return self.lanes * max(4 // size, 1) if self.has("avx512bw") else self.lanes
+        """The same for the end of a row, where narrow ones fill a register only if bytes have masks."""
+        return self.whole_lanes(size) if self.has("avx512bw") else self.lanes
 
     def product(self, dtype: DType) -> Product:
         return self.products.get(dtype, Product(dtype.accumulator, 1))

@@ -184,7 +184,7 @@ class Nest:
         context, axis, lanes = self.context, self.axis, self.lanes
         if axis is None:
             return body(Elements(context), index, totals) or ()
-        size, wide = self.shape[axis], lanes * self._unroll()
+        size, wide = self.shape[axis], context.machine.whole_lanes(self.widest) * self._unroll()
         while wide > max(size.hi, lanes):
             wide //= 2
         if self._fits_register(axis):

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-
 from tegula.ir import loops, scalar
 from tegula.ir.expr import Expr, const
 from tegula.schedule.layout import FEW
 from tegula.targets.cpu.vectors import Vectors, elements
 from tegula.targets.llvm.function import Value
-from tegula.types.dtypes import DType, bool_, i32, integer, u8
+from tegula.types.dtypes import DType, bool_, i32, u8
 
 _AHEAD = 2048  # bytes
 
@@ -24,26 +21,51 @@ class Accesses(Vectors):
             return self.convert("bitcast", self.convert("trunc", bits, f"i{lanes}"), self.type(bool_, lanes))
         return self.value(const(True, bool_) if count is None else loops.ramp(lanes) < scalar.cast(count, i32), lanes)
 
-    def _copy(
-        self, dtype: DType, count: Expr, source: Callable[[Value], Value], target: Callable[[Value], Value]
-    ) -> None:
-        """Without masks, a vector that is not whole goes through the stack, element by element."""
-        kind, limit = f"i{dtype.bits}", self.value(count)
+    def _each_lane(self, dtype: DType, pointers: Value, count: Expr, stage: Value, gathers: bool) -> None:
+        """Without masks, a scattered vector that is not whole goes through the stack, element by element."""
+        kind, limit, table = f"i{dtype.bits}", self.value(count), self.alloca(8 * elements(pointers))
+        self.effect("void", f"store {pointers}, {table}, align 8")
 
         def step(params: list[Value]) -> tuple[list[Value], Value]:
-            value = self.effect(kind, f"load {kind}, {source(params[0])}, align 1")
-            self.effect("void", f"store {value}, {target(params[0])}, align 1")
+            entry, near = (
+                self.pointer(base, [self.instruction("mul", params[0], Value("i64", str(size)))])
+                for base, size in [(table, 8), (stage, dtype.size)]
+            )
+            far = self.effect("ptr", f"load ptr, {entry}")
+            value = self.effect(kind, f"load {kind}, {far if gathers else near}, align 1")
+            self.effect("void", f"store {value}, {near if gathers else far}, align 1")
             lane = self.instruction("add", params[0], Value("i64", "1"))
             return [lane], self.instruction("icmp slt", lane, limit, "i1")
 
         self.loop(self.value(count > 0), [Value("i64", "0")], step)
 
-    def _lane_address(self, pointer: Value, dtype: DType) -> Callable[[Value], Value]:
-        if pointer.type == "ptr":
-            return lambda lane: self.pointer(pointer, [self.instruction("mul", lane, self.value(const(dtype.size)))])
-        table = self.alloca(8 * elements(pointer))
-        self.effect("void", f"store {pointer}, {table}, align 8")
-        return lambda lane: self.effect("ptr", f"load ptr, {self._lane_address(table, integer(64))(lane)}")
+    def _piece(self, dtype: DType, pointer: Value, count: Expr, size: int) -> tuple[Value, Value]:
+        """Part of a dense vector moves as one piece for each bit of `count`. Whether this piece does, and where."""
+        count = scalar.maximum(count, 0)
+        place = self.pointer(pointer, [self.value((count & -2 * size) * dtype.size)])
+        return self.value((count & size) > 0), place
+
+    def _load_pieces(self, dtype: DType, lanes: int, pointer: Value, count: Expr) -> Value:
+        """The last and smallest comes first, and each pushes the others up."""
+        if lanes == 1:
+            return Value(self.type(dtype, 1), "zeroinitializer")
+        rest, half = self._load_pieces(dtype, lanes // 2, pointer, count), lanes // 2
+        moves, place = self._piece(dtype, pointer, count, half)
+        return self.branch(
+            moves,
+            lambda: [self._joined([self.load(dtype, half, place, None), rest])],
+            lambda: [self._joined([rest, Value(rest.type, "zeroinitializer")])],
+        )[0]
+
+    def _store_pieces(self, dtype: DType, x: Value, pointer: Value, count: Expr) -> None:
+        if half := elements(x) // 2:
+            (low, high), (moves, place) = self._registers(x, 2 * half, half), self._piece(dtype, pointer, count, half)
+
+            def stored() -> list[Value]:
+                self.effect("void", f"store {low}, {place}, align 1")
+                return [high]
+
+            self._store_pieces(dtype, self.branch(moves, stored, lambda: [low])[0], pointer, count)
 
     def load(self, dtype: DType, lanes: int, pointer: Value, count: Expr | None) -> Value:
         kind, scattered = self.type(dtype, lanes), pointer.type != "ptr"
@@ -53,30 +75,34 @@ class Accesses(Vectors):
             operands = f"{pointer.type} align 1 {pointer.name}, {self._mask(lanes, count)}, {kind} zeroinitializer"
             return self.effect(kind, f"call {kind} @llvm.masked.{'gather' if scattered else 'load'}({operands})")
 
-        def staged() -> list[Value]:
+        def part() -> list[Value]:
+            if not scattered:
+                return [self._load_pieces(dtype, lanes, pointer, count)]
             stage = self.alloca(lanes * dtype.size)
             self.effect("void", f"store {kind} zeroinitializer, {stage}")
-            self._copy(dtype, count, self._lane_address(pointer, dtype), self._lane_address(stage, dtype))
+            self._each_lane(dtype, pointer, count, stage, gathers=True)
             return [self.load(dtype, lanes, stage, None)]
 
-        whole = functools.partial(self.load, dtype, lanes, pointer, None)
-        return self.branch(self.value(count < lanes), staged, lambda: [whole()], rare=True)[0]
+        return self.branch(self.value(count < lanes), part, lambda: [self.load(dtype, lanes, pointer, None)])[0]
 
     def store(self, value: Expr, pointer: Value, count: Expr | None) -> None:
         x, dtype, lanes, scattered = self.value(value), value.dtype, loops.lanes(value), pointer.type != "ptr"
 
         if count is None and not scattered:
             self.effect("void", f"store {x}, {pointer}, align 1")
-        elif count is None or (self.machine.has_masks(dtype) and not scattered):
+        elif count is None or (self.machine.has_masked_stores(dtype) and not scattered):
             operands = f"{x}, {pointer.type} align 1 {pointer.name}, {self._mask(lanes, count)}"
             self.effect("void", f"call void @llvm.masked.{'scatter' if scattered else 'store'}({operands})")
         else:
 
-            def staged() -> None:
-                self.store(value, stage := self.alloca(lanes * dtype.size), None)
-                self._copy(dtype, count, self._lane_address(stage, dtype), self._lane_address(pointer, dtype))
+            def part() -> None:
+                if scattered:
+                    self.store(value, stage := self.alloca(lanes * dtype.size), None)
+                    self._each_lane(dtype, pointer, count, stage, gathers=False)
+                else:
+                    self._store_pieces(dtype, x, pointer, count)
 
-            self.branch(self.value(count < lanes), staged, lambda: self.store(value, pointer, None), rare=True)
+            self.branch(self.value(count < lanes), part, lambda: self.store(value, pointer, None))
 
     def Stream(self, stmt: loops.Write) -> None:
         pointer = self.address(stmt.base, stmt.offset)
@@ -87,7 +113,7 @@ class Accesses(Vectors):
         value = scalar.cast(stmt.value, u8) if stmt.value.dtype is bool_ else stmt.value
         x, dtype, lanes = self.value(value), value.dtype, loops.lanes(value)
         step, rest = divmod(stmt.step.value or 0, dtype.size)
-        if rest or not 0 < abs(step) <= FEW or not (self.machine.has_masks(dtype) or step == -1):
+        if rest or not 0 < abs(step) <= FEW or not (self.machine.has_masked_stores(dtype) or step == -1):
             for lane in range(lanes):
                 pointer = self.address(stmt.base, stmt.offset + stmt.step * lane)
                 self.effect("void", f"store {self._lane(x, lane, dtype)}, {pointer}, align 1")

@@ -52,7 +52,8 @@ def cpu_machine(arch: str | None = None) -> Machine:
     if i8 in products:
         products[i4] = products[i8]
     registers = 32 if is_arm or lanes == 16 else 16
-    return Machine(triple, cpu, features, lanes, registers, products, os.cpu_count() or 1, registers // 8)
+    unroll = 4 if is_arm or lanes >= 8 else 2
+    return Machine(triple, cpu, features, lanes, registers, products, os.cpu_count() or 1, unroll)
 
 
 def runs_here(machine: Machine) -> bool:
