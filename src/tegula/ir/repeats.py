@@ -58,6 +58,26 @@ def division(x: Expr) -> tuple[Expr, int] | None:
     return (x.args[0].args[0], divisor) if divisor is not None and 0 < divisor <= 1 << 16 else None
 
 
+def parts_of(x: Expr) -> tuple[Expr, int, Expr] | None:
+    """If a cast picks the parts of integers in turn, low part first: those, the axis, and the number of the part."""
+    (shifted,) = x.args
+    if shifted.op != "shr" or not x.dtype.is_integer or x.dtype.width < 8:
+        return None
+    bits, shift = shifted.args
+    while bits.op == "bitcast" or (bits.op == "cast" and bits.args[0].dtype.is_integer and _widens(bits)):
+        bits = bits.args[0]
+    if bits.op != "gather" or (found := division(bits.args[1])) is None:
+        return None
+    formula, ratio = found
+    expected = scalar.cast(arrays.fill(x.shape, formula) % ratio, shifted.dtype) * x.dtype.bits
+    is_split = shift is expected and bits.dtype.width == ratio * x.dtype.bits
+    return (bits.args[0], bits.attr, formula) if is_split else None
+
+
+def _widens(cast: Expr) -> bool:
+    return cast.dtype.is_integer and cast.dtype.width >= cast.args[0].dtype.width
+
+
 def undivided(formula: Expr) -> Expr:
     """A position as if nothing were repeated, for asking along which axis it runs through memory."""
     quotients = {part: part.args[0] for part in nodes([formula]) if part.op == "floordiv" and moving(part)}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tegula.ir import arrays, loops, polynomial, scalar
+from tegula.ir import arrays, loops, polynomial, scalar, semantics
 from tegula.ir.accesses import Role, everywhere, is_position, reached
 from tegula.ir.expr import AXES, ONE, TRUE, ZERO, Expr, Shape, Var, const, nodes
 from tegula.ir.paddings import padded_part
-from tegula.ir.repeats import division
+from tegula.ir.repeats import division, parts_of
 from tegula.schedule.context import Context
 from tegula.schedule.divisions import by_reciprocal
 from tegula.schedule.fields import Fields
@@ -67,6 +67,10 @@ class Elements:
             fits = i32.low <= x.args[0].lo and x.args[0].hi <= i32.high
             narrow = x.dtype if x.dtype.is_integer else i32 if fits else i64
             return scalar.cast(self._spread(arrays.at(x.args[0].args, index)[0], narrow), x.dtype)
+        if x.op in semantics.COMPARISONS and (compared := self._compare_positions(x, index)):
+            return compared
+        if x.op == "cast" and (split := self._split_words(x, index)):
+            return split
         if x.op == "mod" and (found := division(x)):
             first, steps = self._split(arrays.at(found[:1], index)[0])
             if steps == {LANE: ONE}:
@@ -79,6 +83,32 @@ class Elements:
             return self._load_padded(x, index)
         operands = tuple(self.value(arg, index if arg.shape else ()) for arg in x.args)
         return by_multiplying(by_reciprocal(arrays.rebuild(x, operands, ())))
+
+    def _compare_positions(self, x: Expr, index: Shape) -> Expr | None:
+        """Where one side counts the lanes, only its distance from the other matters, which needs no 64-bit lanes."""
+        sides = [side.args[0] if side.op == "fill" else side for side in x.args]
+        if any(side.shape or side.dtype is not i64 for side in sides):
+            return None
+        left, right = arrays.at(tuple(sides), index)
+        if max(left.hi - right.lo, right.hi - left.lo) >= i64.high:
+            return None
+        first, steps = self._split(left - right)
+        if steps.keys() != {LANE} or steps[LANE].value not in (1, -1):
+            return None
+        limit = scalar.cast(scalar.clamp(-first, -self.width, self.width), i32)
+        return scalar.apply(x.op, loops.ramp(self.width) * steps[LANE].value, limit)
+
+    def _split_words(self, x: Expr, index: Shape) -> Expr | None:
+        """Lanes that are the successive parts of wider elements are just the bytes of a vector of those."""
+        if (found := parts_of(x)) is None or self.width * x.dtype.size <= found[0].dtype.size:
+            return None
+        (words, axis, formula), ratio = found, found[0].dtype.size // x.dtype.size
+        first, steps = self._split(arrays.at([formula], index)[0])
+        others = arrays.replaced(index, axis, ZERO)
+        if steps != {LANE: ONE} or (first % ratio).value != 0 or any(self._split(i)[1] for i in others):
+            return None
+        elements = Elements(self.context, self.width // ratio, self.count and scalar.cdiv(self.count, ratio))
+        return loops.reinterpret(elements.vector(words, arrays.replaced(index, axis, first // ratio + LANE)), x.dtype)
 
     def _load_padded(self, x: Expr, index: Shape) -> Expr:
         """Along a long or a strided row, masks are kept for the few vectors that reach the padding."""
@@ -97,7 +127,8 @@ class Elements:
             return [Elements(self.context, self.width, self.count).vector(memory, position)]
 
         offset = self.context.address(memory, position)[1]
-        is_long_row = padded_part(x)[0] is memory and self.width > self.context.machine.lanes
+        lanes = self.context.machine.lanes  # below 16, masks have no registers of their own
+        is_long_row = (padded_part(x)[0] is memory or lanes < 16) and self.width > lanes
         if self._split(offset)[1].keys() != {LANE} or not (is_long_row or self._kind(offset, x.dtype)[1] == "strided"):
             return masked()[0]
         return self.context.branch(whole, plain, masked)[0]
