@@ -33,7 +33,7 @@ class Tile(NamedTuple):
     """`registers` of the left operand, each with `depth` words of `stacked` rows, meet `columns` of the right.
 
     The columns are neighbours, and the next ones are prefetched, unless they lie far `apart`. Then each runs on into
-    the next tile's, and the processor's own prefetching does best, given next to no arithmetic for each cache line.
+    the next tile's, and the processor's own prefetching does best, given little arithmetic for each cache line.
     """
 
     registers: int
@@ -60,11 +60,7 @@ def inner_tile(words: Words, rows: Expr, b: Expr) -> Tile:
     machine, at_most = words.context.machine, words.context.assumptions.at_most
     columns = STREAMS if machine.registers >= 32 else STREAMS // 2
     if at_most(rows, 1):
-        apart = (
-            words.lanes * words.size == LINE
-            and words.product == machine.product(b.dtype)
-            and b.dtype is words.product.packed
-        )
+        apart = words.lanes * words.size >= LINE // 2 and b.dtype is words.product.packed
         return Tile(1, 1, words.lanes, _RUNS if apart else STREAMS, apart)
     is_computed = not arrays.is_memory(b) and at_most(rows, 4)
     if b.dtype is not words.product.packed or is_computed:  # that is cheapest a whole register at a time
@@ -86,11 +82,16 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
     steps, chunks = scalar.cdiv(inner, span), ONE if is_short else inner // span // _CHUNK + 1
 
     def pack(into: Expr) -> None:
-        def piece(band: Expr, r: Expr, i: Expr) -> None:
-            value = words.along(a, scalar.minimum(band * tile.rows + r, rows - 1), i * tile.depth, tile.depth)
-            context.write(*context.address(into, (band, i, r * tile.depth)), value ^ BIAS if biased else value)
+        def row(band: Expr, r: Expr) -> None:
+            def piece(i: Expr, masked: bool = False) -> None:
+                source = scalar.minimum(band * tile.rows + r, rows - 1)
+                value = words.along(a, source, i * tile.depth, tile.depth, masked)
+                context.write(*context.address(into, (band, i, r * tile.depth)), value ^ BIAS if biased else value)
 
-        context.nest((bands, const(tile.rows), steps), piece)
+            context.loop(inner // span, piece)
+            context.branch(inner % span > 0, lambda: piece(inner // span, True))
+
+        context.nest((bands, const(tile.rows)), row)
 
     def lefts(band: Expr, i: Expr, masked: bool) -> list[Expr]:
         if packed is None:

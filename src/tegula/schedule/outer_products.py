@@ -141,7 +141,8 @@ class _Kernel:
                 rights = self._packed_row(panel, first + k, spans)
             else:
                 rights = [self._streamed_row(strip, panel, first, k, len(spans[0]))]
-            if self.packed:  # one line of the next strip
+            if self.packed and (self.strip or context.machine.lanes == 16):
+                # One line of the next strip. In the 8-way caches of narrower cores, it would evict rows read in place.
                 turn = k & ((1 << (self.height - 1).bit_length()) - 1)
                 prefetch(context, self.a, (row + self.height + turn, (first + k - turn) * words.product.group))
             pairs = itertools.product(self._lefts(row, first, k, ragged), rights)

@@ -19,6 +19,8 @@ from tegula.schedule.outer_products import outer_products, register_tile
 from tegula.schedule.sweeps import sweep
 
 _SHARED_ROWS = 12
+_FEW_ROWS = 8  # that inner products take at once in 16 registers
+_SHORT_INNER = 128  # up to which, for more rows than that, summing the lanes costs more than packing
 
 
 class _Way(enum.Enum):
@@ -36,7 +38,10 @@ def _way(context: Context, dot: Expr, may_turn: bool) -> _Way:
     if may_turn and assumptions.at_most(dot.shape[-1], FEW_COLUMNS):
         return _Way.PACKED if assumptions.at_most(a.shape[-1], machine.lanes) else _Way.TURNED
     if assumptions.at_most(dot.shape[-2], machine.skinny) and not _is_shared(context, dot):
-        return _Way.INNER if is_contiguous(b, len(b.shape) - 2, assumptions) else _Way.STREAMED
+        if not is_contiguous(b, len(b.shape) - 2, assumptions):
+            return _Way.STREAMED
+        has_room = machine.registers >= 32 or assumptions.at_most(dot.shape[-2], _FEW_ROWS)
+        return _Way.INNER if has_room or not assumptions.at_most(a.shape[-1], _SHORT_INNER) else _Way.PACKED
     if may_turn and _is_left_shared(context, dot):
         return _Way.TURNED
     return _Way.PACKED
