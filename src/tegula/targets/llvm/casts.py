@@ -30,6 +30,7 @@ from tegula.types.dtypes import (
 
 _FRACTION, _BIAS, _INFINITY = 23, 127, 0x7F800000  # the layout of an f32
 _KEPT = 13  # bits of a fraction: enough to round to an f16, and so few that an f32 holds them for any bf16
+_EXACT = 1 << 24  # up to which an f32 holds every integer
 _TABULATED_DEPTH = 4  # operations between four bits and their result
 
 
@@ -48,6 +49,9 @@ def expand(expr: Expr) -> Expr | None:
         return _widen(x) if dtype is f32 else _unmerged_cast(_unmerged_cast(x, f32), dtype)
     if dtype is bf16 and not x.dtype.is_float:  # no integer is subnormal
         return node("cast", (_round_to_odd(x),), dtype, x.shape, "flushing")
+    if dtype.computed is not dtype and x.dtype.is_integer and x.dtype.bits > 16 and float(dtype.finfo.max) < _EXACT:
+        within = minimum(maximum(x, max(x.dtype.low, -_EXACT)), _EXACT)  # what lies beyond overflows all the same
+        return _unmerged_cast(_unmerged_cast(_unmerged_cast(within, i32), f32), dtype)
     if dtype.computed is not dtype:
         return _narrow(x, dtype) if x.dtype is f32 else _unmerged_cast(_round_to_odd(x), dtype)
     return None
@@ -137,6 +141,9 @@ def _through_f16(x: Expr) -> Expr:
 
 def _narrow(x: Expr, dtype: DType) -> Expr:
     """An f32 as a narrow float."""
+    if dtype is bf16 and x.op in ("neg", "abs") and (wide := x.args[0]).op == "cast" and wide.args[0].dtype is bf16:
+        half = bitcast(wide.args[0], u16)  # only the sign changes, so nothing is left to round
+        return bitcast(half ^ 0x8000 if x.op == "neg" else half & 0x7FFF, bf16)
     if dtype is bf16:
         rounded = _shift_to_nearest_even(bitcast(x, u32), 16)
     elif dtype is f8e8m0:  # a tie goes up, to the even significand 2
