@@ -47,18 +47,26 @@ class Tile(NamedTuple):
         return self.registers * self.stacked
 
 
-def inner_words(context: Context, a: Expr, accumulator: DType) -> Words:
-    """Pairs of bf16 pay even without their instruction, given registers to part them in with a shift and a mask."""
+def inner_words(context: Context, a: Expr, b: Expr, accumulator: DType) -> Words:
+    """Pairs of bf16 pay even without their instruction, given registers to part them in with a shift and a mask.
+
+    On narrow registers, one row meets several registers of a computed column at a time, which then share its scale.
+    """
     machine = context.machine
-    has_room = machine.registers >= 32 or context.assumptions.at_most(a.shape[-2], 1)
-    if a.dtype is bf16 and has_room:
+    if machine.registers >= 32:
+        return Words(context, Product(bf16, 2) if a.dtype is bf16 else machine.product(a.dtype), accumulator)
+    is_row = context.assumptions.at_most(a.shape[-2], 1)
+    if is_row and arrays.is_memory(b) and a.dtype is bf16:
         return Words(context, Product(bf16, 2), accumulator)
-    return Words(context, machine.product(a.dtype), accumulator)
+    is_wide = is_row and not arrays.is_memory(b) and accumulator.is_float
+    return Words(context, machine.product(a.dtype), accumulator, machine.unroll if is_wide else 1)
 
 
 def inner_tile(words: Words, rows: Expr, b: Expr) -> Tile:
     machine, at_most = words.context.machine, words.context.assumptions.at_most
     columns = STREAMS if machine.registers >= 32 else STREAMS // 2
+    if words.lanes > machine.lanes:
+        return Tile(1, 1, words.lanes, 2)
     if at_most(rows, 1):
         apart = words.lanes * words.size >= LINE // 2 and b.dtype is words.product.packed
         return Tile(1, 1, words.lanes, _RUNS if apart else STREAMS, apart)
@@ -73,7 +81,7 @@ def inner_tile(words: Words, rows: Expr, b: Expr) -> Tile:
 
 def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr | None) -> None:
     """`out = initial + a @ b`, or without `initial`, `out += a @ b`. `b` is contiguous along its first axis."""
-    words, lines = inner_words(context, a, out.dtype), arrays.transpose(b)
+    words, lines = inner_words(context, a, b, out.dtype), arrays.transpose(b)
     (rows, inner), columns, biased = a.shape, b.shape[1], words.product.biased
     tile = inner_tile(words, rows, b)
     span, bands = tile.depth * words.product.group, scalar.cdiv(rows, tile.rows)
@@ -101,7 +109,7 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
 
     def results(n: Expr) -> None:
         """Columns that have to be computed, and that are read a few words at a time, pass through scratch memory."""
-        if arrays.is_memory(b) or tile.stacked == 1:
+        if arrays.is_memory(b) or (tile.stacked == 1 and context.assumptions.at_most(rows, max(tile.rows, 2))):
             context.nest((bands, chunks), functools.partial(tile_of_results, lines, ZERO, n))
             return
         first = n * tile.columns

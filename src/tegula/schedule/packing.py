@@ -24,13 +24,13 @@ BIAS = const(0x80808080, i32)
 
 
 class Words:
-    """Reads words for one instruction. Past the end of the inner axis they hold zeros."""
+    """Reads words for one instruction, some `registers` at a time. Past the end of the inner axis they hold zeros."""
 
-    def __init__(self, context: Context, product: Product, accumulator: DType) -> None:
+    def __init__(self, context: Context, product: Product, accumulator: DType, registers: int = 1) -> None:
         self.context, self.product, self.accumulator = context, product, accumulator
         self.dtype = accumulator if product.group == 1 else i32
         self.size = accumulator.size
-        self.lanes = context.machine.lanes_of(accumulator)
+        self.lanes = context.machine.lanes_of(accumulator) * registers
 
     def count(self, inner: Expr) -> Expr:
         return scalar.cdiv(inner, self.product.group)

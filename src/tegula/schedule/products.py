@@ -69,7 +69,7 @@ def result_multiples(context: Context, dot: Expr, may_turn: bool = True) -> dict
     """The padding that lets a product write whole register tiles to its result."""
     way, rows, columns = _way(context, dot, may_turn), 1, 1
     if way is _Way.INNER:
-        words = inner_words(context, dot.args[0], dot.dtype)
+        words = inner_words(context, dot.args[0], dot.args[1], dot.dtype)
         tile = inner_tile(words, dot.shape[-2], dot.args[1])
         rows, columns = tile.rows, tile.columns
     elif way is not _Way.TURNED:
