@@ -48,6 +48,8 @@ def streams_of(
     if not assumptions.decide((total := sum(known.values(), const(0, f64)) * ranks) > _LAST_CACHE):
         return Streams()
     stmts = list(walk(task.body.body))
+    if machine.lanes < 16 and any(isinstance(stmt, Place) for stmt in stmts):
+        return Streams()  # on these cores, it slows the lines that pass between ranks by a quarter
     amounts.name(stmts)
     uses = ([stmt.value] if isinstance(stmt, Store) else stmt.uses for stmt in stmts if not isinstance(stmt, Invoke))
     read = {x for each in uses for use in each for x in use.buffers}
