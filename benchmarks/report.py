@@ -24,17 +24,18 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="files from --save. A later row replaces one of its name")
     parser.add_argument("--into", type=Path, required=True, help="the folder for measurements.md and the plots")
+    parser.add_argument("--suffix", default="", help="ends the names of those files, to keep two machines apart")
     args = parser.parse_args(arguments)
     try:
         sections = records.sections([record for path in args.runs for record in records.load(path)])
     except (OSError, ValueError, TypeError) as error:
         parser.error(f"cannot read the runs, which must be files from --save: {error}")
     args.into.mkdir(parents=True, exist_ok=True)
-    (args.into / "measurements.md").write_text(page(sections), encoding="utf-8")
+    (args.into / f"measurements{args.suffix}.md").write_text(page(sections), encoding="utf-8")
     if any(row.peers for rows in sections.values() for row in rows):
-        plots.by_group(sections, args.into / "speed-by-group.svg")
+        plots.by_group(sections, args.into / f"speed-by-group{args.suffix}.svg")
     if headline := [row for group in HEADLINE for row in sections.get(group, []) if row.peers]:
-        plots.by_case(headline, args.into / "speed-by-case.svg")
+        plots.by_case(headline, args.into / f"speed-by-case{args.suffix}.svg")
     print(table.SUMMARY, *(table.summary(title, rows) for title, rows in sections.items()), sep="\n")
 
 

@@ -74,12 +74,12 @@ def test_a_saved_run_outlives_a_failure_and_becomes_tables_and_plots(tmp_path, m
     assert command.main(["--group", "operators", "--group", "model", "ahead", "--save", second]) == 0
     printed = {line for line in capsys.readouterr().out.splitlines() if line.startswith("|")}
 
-    report.main([first, second, "--into", str(tmp_path)])
+    report.main([first, second, "--into", str(tmp_path), "--suffix=-b"])
     assert capsys.readouterr().out.splitlines()[2:] == [
         "| operators | 3 | 2.00x | 0.50x | 8.00x | 1 of 2 | 1 |  |",
         "| operators, awkward sizes | 1 | 3.00x | 3.00x | 3.00x | 1 of 1 |  |  |",
         "| model | 1 | 5.00x | 5.00x | 5.00x | 1 of 1 |  |  |",
     ]
-    assert printed <= set((tmp_path / "measurements.md").read_text(encoding="utf-8").splitlines())
-    assert {"behind <$1$>", "0.50x"} <= set(ElementTree.parse(tmp_path / "speed-by-case.svg").getroot().itertext())
-    assert "operators (2)" in ElementTree.parse(tmp_path / "speed-by-group.svg").getroot().itertext()
+    assert printed <= set((tmp_path / "measurements-b.md").read_text(encoding="utf-8").splitlines())
+    assert {"behind <$1$>", "0.50x"} <= set(ElementTree.parse(tmp_path / "speed-by-case-b.svg").getroot().itertext())
+    assert "operators (2)" in ElementTree.parse(tmp_path / "speed-by-group-b.svg").getroot().itertext()
