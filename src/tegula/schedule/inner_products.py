@@ -90,16 +90,11 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
     steps, chunks = scalar.cdiv(inner, span), ONE if is_short else inner // span // _CHUNK + 1
 
     def pack(into: Expr) -> None:
-        def row(band: Expr, r: Expr) -> None:
-            def piece(i: Expr, masked: bool = False) -> None:
-                source = scalar.minimum(band * tile.rows + r, rows - 1)
-                value = words.along(a, source, i * tile.depth, tile.depth, masked)
-                context.write(*context.address(into, (band, i, r * tile.depth)), value ^ BIAS if biased else value)
+        def piece(band: Expr, r: Expr, i: Expr) -> None:
+            value = words.along(a, scalar.minimum(band * tile.rows + r, rows - 1), i * tile.depth, tile.depth)
+            context.write(*context.address(into, (band, i, r * tile.depth)), value ^ BIAS if biased else value)
 
-            context.loop(inner // span, piece)
-            context.branch(inner % span > 0, lambda: piece(inner // span, True))
-
-        context.nest((bands, const(tile.rows)), row)
+        context.nest((bands, const(tile.rows), steps), piece)
 
     def lefts(band: Expr, i: Expr, masked: bool) -> list[Expr]:
         if packed is None:
@@ -108,8 +103,8 @@ def inner_products(context: Context, out: Expr, a: Expr, b: Expr, initial: Expr 
         return [context.read(words.dtype, words.lanes, *place) for place in places] + [BIAS] * biased
 
     def results(n: Expr) -> None:
-        """Columns that have to be computed, and that are read a few words at a time, pass through scratch memory."""
-        if arrays.is_memory(b) or (tile.stacked == 1 and context.assumptions.at_most(rows, max(tile.rows, 2))):
+        """Computed columns pass through scratch memory, if they are read twice or a few words at a time."""
+        if arrays.is_memory(b) or (tile.stacked == 1 and context.assumptions.at_most(rows, tile.rows)):
             context.nest((bands, chunks), functools.partial(tile_of_results, lines, ZERO, n))
             return
         first = n * tile.columns

@@ -105,18 +105,15 @@ def _exp(x: Expr, has_scalef: bool) -> Expr:
     return polynomial(r, coefficients) * at_most(power_of_two(biased), float(info.max))
 
 
-def _exp2(x: Expr, has_scalef: bool) -> Expr:
+def _exp2(x: Expr, has_scalef: bool, in_range: bool = False) -> Expr:
     info = x.dtype.finfo
-    if not has_scalef:
-        return _exp2_in_range(at_most(at_least(x, info.minexp - 1), info.maxexp))
+    if not (has_scalef or in_range):
+        x = at_most(at_least(x, info.minexp - 1), info.maxexp)
     n = apply("floor", x)
     fraction = polynomial(x - n, tables.EXP2[x.dtype])
-    return node("scalef", (select(x < info.minexp, 0.0, fraction), n), x.dtype, x.shape)
-
-
-def _exp2_in_range(x: Expr) -> Expr:
-    n = apply("floor", x)
-    return polynomial(x - n, tables.EXP2[x.dtype]) * power_of_two(n + biased_rounder(x.dtype))
+    if has_scalef:
+        return node("scalef", (select(x < info.minexp, 0.0, fraction), n), x.dtype, x.shape)
+    return fraction * power_of_two(n + biased_rounder(x.dtype))
 
 
 def half_expm1(x: Expr) -> Expr:
@@ -138,7 +135,7 @@ def _tanh(x: Expr) -> Expr:
     return apply("copysign", half / (half + 1.0), x)
 
 
-def erf(x: Expr, exp2: Callable[[Expr], Expr] = _exp2_in_range) -> Expr:
+def erf(x: Expr, exp2: Callable[[Expr], Expr] = lambda x: _exp2(x, has_scalef=False, in_range=True)) -> Expr:
     size = at_most(apply("abs", x), 4.0)
     near_zero = fma(size, polynomial(size * size, tables.ERF), size)
     near_one = 1.0 - exp2(polynomial(size - 1.0, tables.LOG2_ERFC))
