@@ -65,3 +65,8 @@ def test_long_rows_of_narrow_integers(dtype, descending):
     compiled, x = kernel("x", f"return tg.sort(x, {descending})[0]"), awkward(dtype, (2, 70_001))
     for rows in x, x // 3, np.full_like(x, 7):
         check(compiled, rows, descending)
+
+
+def test_merged_runs_whose_indices_nobody_reads():
+    runs = np.sort(awkward(np.float32, (3, 4, 32)), kind="stable")[..., ::-1].reshape(3, 128)
+    check(kernel("x", "return tg.mrgsort(x, tg.full(x.shape, 0), 32)[0]"), runs, True)

@@ -44,13 +44,16 @@ def _results(x: Array, found: Ranked, axes: Sequence[Axis]) -> tuple[Array, Arra
     return result(found.values, x.dtype, axes, x.is_tile), result(found.indices, i32, axes, x.is_tile)
 
 
+def _sorted(x: Array, descending: bool) -> tuple[Array, Array]:
+    found = ranked(x.expr, x.extents[-1], descending)
+    values = current().hold(found.values, (SORTED, (x.expr,), {"descending": descending}))
+    return _results(x, found._replace(values=values), x.axes)
+
+
 @operator
 def sort(x: Value, descending: Value = False) -> tuple[Array, Array]:
     """`(values, indices)`: each row in order, and where each value was, as i32. It is stable, with NaN the largest."""
-    x, falls = _rows(x), constant_flag(descending, "descending")
-    found = ranked(x.expr, x.extents[-1], falls)
-    values = current().hold(found.values, (SORTED, (x.expr,), {"descending": falls}))
-    return _results(x, found._replace(values=values), x.axes)
+    return _sorted(_rows(x), constant_flag(descending, "descending"))
 
 
 @operator
@@ -97,6 +100,6 @@ def mrgsort(values: Value, indices: Value, run: Value) -> tuple[Array, Array]:
     starts_run = scalar.eq(scalar.cast(arrays.fill(pairs, AXES[last] + 1), i32) % min(size, i32.high), 0)
     message = f"the values are not in descending runs of {size}"
     require((left <= right) | starts_run, DomainError, message, "sort them with tg.sort32, or use tg.sort")
-    merged, places = _results(x, ranked(x.expr, x.extents[-1], True), axes)
+    merged, places = _sorted(x, True)
     moved = arrays.gather(spread(indices, axes), scalar.cast(places.expr, i64), last)
     return merged, result(moved, indices.dtype, axes, x.is_tile)
