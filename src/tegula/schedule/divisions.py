@@ -1,4 +1,4 @@
-"""Divides a vector of integers by one number, through f64. Processors divide integers only one at a time."""
+"""Divides a vector of integers through f64. Processors divide integers only one at a time."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ _ROUNDER = const(1.5 * 2.0**52, f64)  # a whole number that is added to this lie
 
 
 def by_reciprocal(x: Expr) -> Expr:
-    """The same value as a `floordiv` or a `mod` of a register vector by a scalar, and any other `x` itself."""
-    if x.op not in ("floordiv", "mod") or not x.shape or x.args[1].shape:
+    """The same value as a `floordiv` or a `mod` of register vectors, and any other `x` itself."""
+    if x.op not in ("floordiv", "mod") or not x.shape:
         return x
     (a, b), bits = x.args, scalar.bitcast(_ROUNDER, i64)
     if b.value is not None and (x.dtype.bits <= 32 or int(b.value).bit_count() == 1):
