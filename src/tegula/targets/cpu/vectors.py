@@ -68,6 +68,11 @@ class Vectors(Statements):
         name = f"llvm.x86.avx512.mask.scalef.p{letter}.{bits}"
         return self._by_register(expr, step, lambda x, n: self.call(x.type, name, x, n, x, *rest))
 
+    def _entry(self, expr: Expr) -> Value:
+        entries = ", ".join(str(self.value(const(x, f32))) for x in expr.attr)
+        table = Value(self.type(f32, 16), f"<{entries}>")
+        return self._by_register(expr, 16, lambda x: self.call(table.type, "llvm.x86.avx512.permvar.sf.512", table, x))
+
     def _multiply_add(self, expr: Expr) -> Value | Expr:
         packed, lanes = expr.attr, self.machine.lanes
         if packed is expr.dtype:

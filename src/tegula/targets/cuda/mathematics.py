@@ -41,7 +41,7 @@ def expand(expr: Expr) -> Expr | None:
         return _sigmoid(expr) if expr.op == "div" and expr.dtype is f32 else None
     if expr.dtype is f32 and expr.op in _SINGLE:
         return _SINGLE[expr.op](*expr.args)
-    return mathematics.expand(expr, has_scalef=False) or mathematics_library.expand(expr)
+    return mathematics.expand(expr, has_avx512=False) or mathematics_library.expand(expr)
 
 
 def _instruction(name: str, *operands: Expr) -> Expr:

@@ -1,9 +1,10 @@
 """The math functions, as branch-free expressions that every target can emit.
 
 Each is within 4 ulp over its whole domain. The emitter must not reassociate these expressions, and must fuse "fma".
-Beside the elementwise primitives, they use two nodes:
+Beside the elementwise primitives, they use three nodes:
 
 - "scalef" (x, n) is x * 2**floor(n) as AVX-512 has it: an infinite n gives 0 or infinity even if x is NaN.
+- "entry" (codes) picks from the sixteen f32 numbers in its `attr` by the low bits of each code, as AVX-512 can.
 - "rarely" (condition, slow, usual) is a select whose `slow` side need only be evaluated when some lane takes it.
 """
 
@@ -23,10 +24,12 @@ from tegula.types.dtypes import DType, f32, f64, i32, integer
 LOG2_E = 1 / math.log(2)
 
 
-def expand(expr: Expr, has_scalef: bool) -> Expr | None:
+def expand(expr: Expr, has_avx512: bool) -> Expr | None:
     """An approximation of this node of `semantics.MATH`, or `None` if it is left to a library."""
     if expr.op in _SCALING:
-        return _SCALING[expr.op](expr.args[0], has_scalef)
+        return _SCALING[expr.op](expr.args[0], has_avx512)
+    if expr.op == "erf" and expr.dtype is f32 and has_avx512 and expr.shape[0].lo >= len(tables.ERF_PIECES):
+        return _erf_in_pieces(expr.args[0])
     function = _ANY_WIDTH.get(expr.op) or (_F32_ONLY.get(expr.op) if expr.dtype is f32 else None)
     return function(*expr.args) if function else None
 
@@ -38,8 +41,8 @@ def fma(a: Operand, b: Operand, c: Operand) -> Expr:
     return apply("fma", a, b, c)
 
 
-def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = const(coefficients[-1], x.dtype)
+def polynomial(x: Expr, coefficients: Sequence[Operand]) -> Expr:
+    total = last if isinstance(last := coefficients[-1], Expr) else const(last, x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
     return total
@@ -140,6 +143,13 @@ def erf(x: Expr, exp2: Callable[[Expr], Expr] = lambda x: _exp2(x, has_scalef=Fa
     near_zero = fma(size, polynomial(size * size, tables.ERF), size)
     near_one = 1.0 - exp2(polynomial(size - 1.0, tables.LOG2_ERFC))
     return apply("copysign", select(size < 1.0, near_zero, near_one), x)
+
+
+def _erf_in_pieces(x: Expr) -> Expr:
+    size = at_most(apply("abs", x), tables.ERF_STEP * (len(tables.ERF_PIECES) - 1))
+    rounded = fma(size, 1 / tables.ERF_STEP, _rounder(f32))
+    terms = [node("entry", (_bits(rounded),), f32, x.shape, column) for column in zip(*tables.ERF_PIECES)]
+    return apply("copysign", polynomial(fma(rounded - _rounder(f32), -tables.ERF_STEP, size), terms), x)
 
 
 # Logarithms
