@@ -11,6 +11,7 @@ from tegula.ir.prune import prune
 from tegula.ir.stmt import Function
 from tegula.passes.accumulators import accumulate_in_place
 from tegula.passes.banding import form_bands
+from tegula.passes.broadcasts import skip_repeats
 from tegula.passes.carry import carry_in_buffers
 from tegula.passes.exclusive import spare_atomics
 from tegula.passes.fusion import fuse_in_blocks
@@ -63,6 +64,7 @@ def passes(machine: Machine) -> list[Callable[[Function], Function]]:
         settle_sizes,
         unroll_short_loops,
         *PREPARATION,
+        skip_repeats,
         functools.partial(spare_atomics, machine=machine),
         functools.partial(use_private_totals, machine=machine),
         functools.partial(share_out_rows, machine=machine),

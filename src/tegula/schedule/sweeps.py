@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence, Set
 from tegula.ir import arrays, scalar
 from tegula.ir.accesses import starts, varies
 from tegula.ir.expr import AXES, ZERO, Expr, Shape, nodes
+from tegula.schedule.column_totals import in_bands
 from tegula.schedule.context import Context
 from tegula.schedule.layout import (
     agreed_axis,
@@ -88,7 +89,7 @@ def _in_order(
             _in_order(context, outputs, ahead, copied | copy.buffers)
         return
     if not plain.scattered:
-        side_by_side(plain).run()
+        in_bands(side_by_side(plain)).run()
         return
     values = [arrays.viewed_at_leaves(output.value) for output in outputs]
     if not (outputs[1:] or plain.reductions):
