@@ -48,3 +48,38 @@ def test_narrow_tiles_that_are_reshaped():
     x, out = counting(624, 224, dtype=np.int32), np.empty((624, 896), np.int32)
     kernel("x, out: Mut", body)(x, out)
     assert_same(out, ((x[:, :, None] >> np.arange(4)) & 1).reshape(out.shape))
+
+
+TILES = """
+for i, j in tg.spmd(tg.cdiv(out.shape[0], 8), tg.cdiv(out.shape[1], 64)):
+    a, b = tg.load(x, [i * 8, j * 64], [8, 64]), tg.load(y, [i * 8, j * 64], [8, 64])
+    tg.store({}, [i * 8, j * 64], out)
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("tg.part_add(a, b)", lambda x, y, row, column: x + y),
+        ("a * b + i", lambda x, y, row, column: x * y + row // 8),
+        ("a - j", lambda x, y, row, column: x - column // 64),
+        ("a + tg.arange(64)[: a.shape[1]]", lambda x, y, row, column: x + column % 64),
+        ("a + (j * 64 + tg.arange(64))[: a.shape[1]]", lambda x, y, row, column: x + column),
+        ("a + b[:, :1]", lambda x, y, row, column: x + y[row, column // 64 * 64]),
+    ],
+)
+def test_tiles_are_joined_only_if_each_carries_on_the_last(text, expected):
+    tiled = kernel("x, y, out: Mut", TILES.format(text))
+    for height, width in (1024, 512), (1021, 513), (8, 70_000), (13, 65_536):
+        x, y = counting(2, height, width, dtype=np.int32)
+        tiled(x, y, (out := np.zeros((height + 1, width + 1), np.int32))[:-1, :-1])
+        assert_same(out, np.pad(expected(x, y, *np.indices(x.shape)), (0, 1)))
+
+
+def test_joined_tiles_of_tensors_that_end_at_different_columns():
+    tiled, out = kernel("x, y, out: Mut", TILES.format("tg.part_add(a, b)")), np.zeros((1024, 570), np.float32)
+    for widths in (570, 540), (540, 570), (530, 530), (600, 600):
+        x, y = (counting(1024, width) for width in widths)
+        out[...] = 0
+        tiled(x, y, out)
+        assert_same(out, sum(np.pad(each, [(0, 0), (0, 40)])[:, :570] for each in (x, y)))

@@ -27,8 +27,12 @@ class Interior:
             self._done[x] = self._decided(made) if is_comparison else made
         return self._done[x]
 
+    def is_empty(self, x: Expr) -> bool:
+        """Whether an array has no elements in any of these blocks, in the call at hand."""
+        return any(self._is_at_least(-self.settled(size), 0) for size in x.shape)
+
     def _decided(self, x: Expr) -> Expr:
-        a, b = x.args
+        a, b = x.args[::-1] if x.op == "min" and x.args[1].value is not None else x.args  # a tie gives the constant
         if self.counts.keys().isdisjoint(x.free) or not (polynomial.is_exact(a) and polynomial.is_exact(b)):
             return x
         if self._is_at_least(b - a, int(x.op == "lt")):

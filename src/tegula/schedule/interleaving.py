@@ -3,7 +3,8 @@
     for i, j in spmd(m, n): out[tile] = f(x[tile])    becomes    for i, r in spmd(m, rows): for j in range(n): ...
 
 Memory then streams. A processor only sees in a long run of stores that it need not read those cache lines first.
-Tiles that an edge cuts short run as they were written.
+Where each tile only carries on the last, they are joined into one wide tile. Tiles that an edge cuts short run as they
+were written.
 """
 
 from __future__ import annotations
@@ -16,10 +17,11 @@ from collections.abc import Iterator
 from tegula.ir import arrays, pointwise, polynomial, scalar
 from tegula.ir.accesses import contains
 from tegula.ir.assumptions import Assumptions
-from tegula.ir.expr import FALSE, TRUE, Buffer, Expr, Var, const, index_var
-from tegula.ir.stmt import Check, If, Let, Loop, Region, Stmt, Store, Task, defined, written
+from tegula.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Var, const, index_var
+from tegula.ir.stmt import Check, If, Let, Loop, Region, Stmt, Store, Task, defined, needed, written
 from tegula.schedule.interior import Interior
 from tegula.schedule.layout import LINE, is_contiguous, memory_views, turned_axis
+from tegula.schedule.machine import Machine
 from tegula.schedule.nests import work
 from tegula.schedule.sweeps import pieces
 
@@ -27,10 +29,11 @@ _WIDEST = 2048  # bytes of a tile's row
 _SHORTEST = 1024  # bytes of a row of all the tiles
 _LARGE = 1 << 21  # bytes that are stored, from which they leave a core's own caches
 _LIGHT = 24  # operations that may be repeated, so that a block needs no tiles in between
+_BANDS = 16  # rows of tiles for each core, from which they are enough to share out
 _SMALL = 16  # elements of an array that may be computed again for each row
 
 
-def interleaved(task: Task, assumptions: Assumptions) -> Task:
+def interleaved(task: Task, machine: Machine, assumptions: Assumptions) -> Task:
     body = task.body.body
     if not task.indices or not body or not all(isinstance(stmt, Let | Store | Check) for stmt in body):
         return task
@@ -41,14 +44,15 @@ def interleaved(task: Task, assumptions: Assumptions) -> Task:
         return task
     if not isinstance(body[-1], Store) or not _has_narrow_tiles(task, body[-1].target, assumptions):
         return task
-    for near, far in (0, 0), (0, 1), (0, 2), (2, 2):  # the axes that have such an edge: down, and then across too
-        firsts = {i: const(i in task.indices[-2:][:near]) for i in task.indices}
-        counts = {i: count - int(i in task.indices[-2:][:far]) for i, count in zip(task.indices, task.counts)}
+    both = task.indices[-2:]
+    for near, far in ((), ()), ((), both[:1]), ((), both[1:]), ((), both), (both, both):  # the axes with such an edge
+        firsts = {i: const(i in near) for i in task.indices}
+        counts = {i: count - int(i in far) for i, count in zip(task.indices, task.counts)}
         if not assumptions.decide(scalar.every([firsts[i] < counts[i] for i in task.indices])):
-            break
+            continue
         interior = Interior(firsts, counts, assumptions)
-        if (tiles := _WholeTiles.of(task, interior)) and assumptions.decide(interior.condition):
-            return _by_rows(task, tiles, interior)
+        if (tiles := _Tiles.of(task, interior)) and tiles.are_whole and assumptions.decide(interior.condition):
+            return _by_rows(task, tiles, machine)
     return task
 
 
@@ -65,7 +69,7 @@ def _has_narrow_tiles(task: Task, target: Expr, assumptions: Assumptions) -> boo
     return bool(assumptions.decide(is_wide & is_large)) and is_contiguous(target, 1, assumptions)
 
 
-class _WholeTiles:
+class _Tiles:
     """A block of the interior, as `stores` that are independent, after `small` statements that see nothing of them."""
 
     def __init__(self, task: Task, interior: Interior) -> None:
@@ -76,9 +80,13 @@ class _WholeTiles:
         self.names: dict[Expr, Expr] = {}  # scalars, and tiles that are computed again for each use
 
     @classmethod
-    def of(cls, task: Task, interior: Interior) -> _WholeTiles | None:
+    def of(cls, task: Task, interior: Interior) -> _Tiles | None:
         tiles = cls(task, interior)
         return tiles if all(map(tiles._take, task.body.body)) else None
+
+    @property
+    def are_whole(self) -> bool:
+        return all(size.value is not None for store in self.stores for size in store.target.shape)
 
     def _settled(self, x: Expr) -> Expr:
         return self.interior.settled(arrays.substitute(x, self.names))
@@ -112,11 +120,12 @@ class _WholeTiles:
         return all(self.outputs.isdisjoint(x.free) and self._is_defined(x) for x in stmt.uses)
 
     def _pieces(self, stmt: Store) -> Iterator[tuple[Expr, Expr]]:
-        return pieces(self._settled(stmt.target), self._settled(stmt.value))
+        parts = pieces(self._settled(stmt.target), self._settled(stmt.value))
+        return (part for part in parts if not self.interior.is_empty(part[0]))
 
     def _store(self, stmt: Store, target: Expr, value: Expr) -> bool:
         value, assumptions = arrays.viewed_at_leaves(value), self.interior.assumptions
-        if len(target.shape) != 2 or any(size.value is None for size in target.shape) or not self._is_defined(value):
+        if len(target.shape) != 2 or not self._is_defined(value):
             return False
         if work([value]) > work([stmt.value]) + _LIGHT:
             return False
@@ -133,7 +142,7 @@ def _is_light(value: Expr) -> bool:
 
 
 def _are_apart(a: Expr, b: Expr) -> bool:
-    """Whether two views of constant shape certainly share no element."""
+    """Whether two views certainly share no element."""
     if a.buffers.isdisjoint(b.buffers):
         return True
     (source, ours), (other, theirs) = (arrays.unview(x) for x in (a, b))
@@ -141,19 +150,61 @@ def _are_apart(a: Expr, b: Expr) -> bool:
     return source is other and any((gap := p - q).lo > 0 or gap.hi < 0 for p, q in zip(ours, theirs))
 
 
-def _by_rows(task: Task, tiles: _WholeTiles, interior: Interior) -> Task:
-    *outer, across = task.indices
-    height = const(max(1, *(store.target.shape[0].hi for store in tiles.stores)))  # the edges need blocks in any case
-    row, body = index_var("row", height), Region(tiles.small, (FALSE,))
-    for store in tiles.stores:
-        place, line = (arrays.section(x, 0, row) for x in (store.target, store.value))
-        body.body.append(If(row < store.target.shape[0], Region([store.replace(target=place, value=line)])))
-    is_inside = functools.reduce(
-        Expr.__and__, [(i >= interior.firsts[i]) & (i < interior.counts[i]) for i in outer], TRUE
-    )
-    whole = scalar.select(is_inside, interior.counts[across] - (first := interior.firsts[across]), 0)
-    body.body.insert(0, Let(across, first + (step := index_var("tile", whole))))
-    stmts: list[Stmt] = [Loop(step, whole, body, location=task.location)]
+def _may_join(tiles: _Tiles, across: Var) -> bool:
+    """Whether the next tile is what this one would be if it went on. Several outputs stay apart, to share reads."""
+
+    def runs_on(x: Expr) -> bool:
+        beyond, following = arrays.box(x, (ZERO, x.shape[1]), x.shape), arrays.substitute(x, {across: across + 1})
+        return arrays.viewed_at_leaves(beyond) is arrays.viewed_at_leaves(following)
+
+    sides = (x for store in tiles.stores for x in (store.target, store.value))
+    return len(tiles.outputs) == 1 and across not in needed(tiles.small) and all(map(runs_on, sides))
+
+
+def _resized(store: Store, width: Expr) -> Store:
+    shape = store.target.shape[0], width
+    target, value = (arrays.viewed_at_leaves(arrays.corner(x, shape)) for x in (store.target, store.value))
+    return Store(target, value, location=store.location)
+
+
+def _last_width(task: Task, tiles: _Tiles) -> Expr | None:
+    """That of the tile after the interior, if it differs from the others only in being narrower."""
+    across, inner = task.indices[-1], tiles.interior
+    if (last := inner.counts[across]) is task.counts[-1]:
+        return None
+    edge = Interior({**inner.firsts, across: last}, {**inner.counts, across: task.counts[-1]}, inner.assumptions)
+    if not (short := _Tiles.of(task, edge)) or not short.stores:
+        return None
+    width = short.stores[0].target.shape[1]
+    expected = [*tiles.small, *(_resized(store, width) for store in tiles.stores)]
+    if [stmt.uses for stmt in expected] != [stmt.uses for stmt in [*short.small, *short.stores]]:
+        return None
+    width = arrays.substitute(width, {across: last})
+    is_sound = tiles.own.isdisjoint(width.free) and inner.assumptions.decide(edge.condition)
+    return width if is_sound else None
+
+
+def _one_row(store: Store, row: Var) -> Stmt:
+    target, value = (arrays.section(x, 0, row) for x in (store.target, store.value))
+    return If(row < store.target.shape[0], Region([store.replace(target=target, value=value)]))
+
+
+def _by_rows(task: Task, tiles: _Tiles, machine: Machine) -> Task:
+    (*outer, across), interior = task.indices, tiles.interior
+    is_inside = scalar.every([(i >= interior.firsts[i]) & (i < interior.counts[i]) for i in outer])
+    first = interior.firsts[across]
+    stores, done, keeps_rows = tiles.stores, interior.counts[across] - first, False
+    if is_joined := _may_join(tiles, across):
+        last = _last_width(task, tiles)
+        stores = [_resized(x, scalar.maximum(x.target.shape[1] * done + (last or 0), 0)) for x in stores]
+        done += int(last is not None)
+        keeps_rows = bool(interior.assumptions.decide(scalar.product(task.counts[:-1]) >= _BANDS * machine.cores))
+    whole = scalar.select(is_inside, done, 0)
+    count = scalar.minimum(whole, 1) if is_joined else whole
+    height = const(1 if keeps_rows else max([1, *(x.target.shape[0].hi for x in stores)]))  # for the edges, at least
+    row, step = index_var("row", height), index_var("tile", count)
+    body = [Let(across, first + step), *tiles.small, *(x if keeps_rows else _one_row(x, row) for x in stores)]
+    stmts: list[Stmt] = [Loop(step, count, Region(body, (FALSE,)), location=task.location)]
     if whole is not task.counts[-1]:
         stmts.append(_rest(task, row, height, first, whole))
     return dataclasses.replace(task, indices=(*outer, row), counts=(*task.counts[:-1], height), body=Region(stmts))

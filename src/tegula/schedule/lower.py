@@ -147,7 +147,7 @@ class _Lowering(Context):
             if isinstance(stmt, Invoke) and stmt.name == "rank":  # the first rank's sizes stand for those of all
                 self.sizes[stmt.var], self.ranks = ZERO, stmt.words[0].value
         elif isinstance(stmt, Task):
-            self._kernel(interleaved(stmt, self.assumptions))
+            self._kernel(interleaved(stmt, self.machine, self.assumptions))
         else:
             self.emit(stmt.with_regions(self.body))
 
