@@ -14,11 +14,11 @@ from tegula.schedule.divisions import by_reciprocal
 from tegula.schedule.fields import Fields
 from tegula.schedule.layout import LINE, is_short_step, step_kind
 from tegula.schedule.powers import by_multiplying
-from tegula.schedule.streaming import Stream
+from tegula.schedule.streaming import OrderedRead, OrderedWrite, Stream
 from tegula.types import limits
 from tegula.types.dtypes import DType, bool_, i32, i64, integer, u8
 
-_AHEAD = 1536  # bytes by which a prefetch leads
+_AHEAD = 4096  # bytes by which a prefetch leads
 
 LANE = Var("@lane", lo=0, hi=1024)
 """In an index, the number of the lane."""
@@ -217,6 +217,9 @@ class Elements:
             masked = memory.padded is None or self.zeroed
             if self.reads_on and source.buffers & context.streams.inputs:
                 self._prefetch(memory.base, first, self.width * dtype.size)
+            if context.streams.outputs and source.buffers & context.streams.inputs and self._spans_lines(dtype):
+                context.emit(OrderedRead(var := Var("v", dtype, loops.vector(self.width)), memory.base, first))
+                return [var]
             return [context.read(dtype, self.width, memory.base, first, self.count if masked else None)]
 
         def strided() -> list[Expr]:
@@ -227,6 +230,9 @@ class Elements:
         if kind == "unknown":
             return context.branch(is_dense, dense, strided)[0]
         return (dense if kind == "dense" else strided)()[0]
+
+    def _spans_lines(self, dtype: DType) -> bool:
+        return self.count is None and dtype is not bool_ and self.width * dtype.size > LINE
 
     def _prefetch(self, base: Expr, offset: Expr, size: int) -> None:
         """Once for reads that are all but the same."""
@@ -306,6 +312,8 @@ class Elements:
         first, kind, _ = self._kind(offset := memory.at(position), target.dtype)
         if kind == "dense" and source.buffers & context.streams.outputs and self.width * target.dtype.size >= LINE:
             self._stream(memory.base, first, value)
+        elif kind == "dense" and memory.padded is None and self._spans_lines(target.dtype):
+            context.emit(OrderedWrite(memory.base, first, value))
         elif not self.width or kind == "dense":
             roomy = whole and memory.padded is not None and LANE in position[memory.padded].free
             count = None if roomy and self.width <= context.machine.lanes else self.count

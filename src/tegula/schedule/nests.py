@@ -19,6 +19,7 @@ Totals = Sequence[Expr]
 Step = Callable[[Elements, Shape, Totals], Totals | None]
 
 _COSTLY = 16  # instructions for each register, past which empty lanes are dear even in few rows
+_LIGHT = 4  # instructions for each register
 _MANY_ROWS = 1024
 _LONG_ROW = 255  # elements, past which it pays to prefetch along a row
 _MOST_MASKED = 64  # lanes
@@ -214,7 +215,7 @@ class Nest:
         def unrolled(i: Expr, *carried: Expr) -> Totals | None:
             self._prefetch(index, axis, first + i * wide, wide)
             elements = Elements(context, wide)
-            elements.reads_on = bool(context.streams.inputs) and not context.assumptions.at_most(size, _LONG_ROW)
+            elements.reads_on = self._prefetches and not context.assumptions.at_most(size, _LONG_ROW)
             return body(elements, arrays.replaced(index, axis, first + i * wide + LANE), carried)
 
         def single(i: Expr, *carried: Expr) -> Totals | None:
@@ -229,6 +230,12 @@ class Nest:
             fresh = list(totals) == self._identities(lanes)
             totals = folded if fresh else list(map(scalar.apply, kinds, totals, folded))
         return context.loop(scalar.cdiv(size % wide, lanes), single, totals)
+
+    @property
+    def _prefetches(self) -> bool:
+        """Whether prefetches pay. A light sweep of dense rows runs far enough ahead by itself, and they slow it."""
+        is_light = not self.strided and work([output.value for output in self.outputs]) <= _LIGHT
+        return bool(self.context.streams.inputs) and not is_light
 
     def _prefetch(self, index: Shape, axis: int, start: Expr, width: int) -> None:
         for view in self.ahead:

@@ -17,15 +17,25 @@ from tegula.schedule.machine import Machine
 from tegula.types.dtypes import f64
 
 _LAST_CACHE = 2.0**25  # bytes, past which inputs come from memory
-_CACHES = 46 * 2.0**20  # bytes, up to which what a task has stored may still be there for the next
-_FILLED = 2 * _CACHES  # the same for a task that only stores, which the caches absorb for longer
+_CACHES = 40 * 2.0**20  # bytes, up to which what a task has stored may still be there for the next
+_FILLED = 92 * 2.0**20  # the same for a task that only stores, which the caches absorb for longer
 _LARGE = 2.0**22  # bytes of a tensor that is worth the trouble
 _SHORTEST_ROW = 1024.0  # bytes. The lines at the ends of a row that is stored have to be read all the same
 _PLAIN = Let, Store, Check, If, Loop, Place, Invoke
 
 
 @dataclass(eq=False)
-class Stream(loops.Write):
+class OrderedRead(loops.Read):
+    """Loads whole registers from the lowest address up. Out of order, a processor is slower to see that they run on."""
+
+
+@dataclass(eq=False)
+class OrderedWrite(loops.Write):
+    """Stores them in that order."""
+
+
+@dataclass(eq=False)
+class Stream(OrderedWrite):
     """Stores whole cache lines without reading them. Others see them once the kernel ends or calls its job."""
 
 

@@ -104,9 +104,24 @@ class Accesses(Vectors):
 
             self.branch(self.value(count < lanes), part, lambda: self.store(value, pointer, None))
 
+    def _register_places(self, stmt: loops.Read | loops.Write, x: Expr) -> tuple[int, list[Value]]:
+        """The lanes of `x` that a register holds, and the address of each register."""
+        size, pointer = 4 * self.machine.lanes, self.address(stmt.base, stmt.offset)
+        offsets = range(0, loops.lanes(x) * x.dtype.size, size)
+        return size // x.dtype.size, [self.pointer(pointer, [Value("i64", str(offset))]) for offset in offsets]
+
+    def OrderedRead(self, stmt: loops.Read) -> None:
+        lanes, places = self._register_places(stmt, stmt.var)
+        kind = self.type(stmt.var.dtype, lanes)
+        self.bind(stmt.var, self._joined([self.effect(kind, f"load volatile {kind}, {at}, align 1") for at in places]))
+
+    def OrderedWrite(self, stmt: loops.Write, options: str = "align 1") -> None:
+        lanes, places = self._register_places(stmt, stmt.value)
+        for part, at in zip(self._registers(self.value(stmt.value), loops.lanes(stmt.value), lanes), places):
+            self.effect("void", f"store volatile {part}, {at}, {options}")
+
     def Stream(self, stmt: loops.Write) -> None:
-        pointer = self.address(stmt.base, stmt.offset)
-        self.effect("void", f"store {self.value(stmt.value)}, {pointer}, align 64, !nontemporal !{{i32 1}}")
+        self.OrderedWrite(stmt, f"align {4 * self.machine.lanes}, !nontemporal !{{i32 1}}")
 
     def Spread(self, stmt: loops.Spread) -> None:
         """Masked stores where the lanes are near each other, and otherwise single ones: a scatter is slower."""
