@@ -32,6 +32,7 @@ class Elements:
 
     def __init__(self, context: Context, width: int = 0, count: Expr | None = None, zeroed: bool = False) -> None:
         self.reads_on = False  # whether the loop goes on for long through the same memory
+        self.is_light = False  # whether it does little but wait for that memory
         self.context, self.width, self.zeroed = context, width, zeroed
         self.count = None if count is None or count.lo >= width else count
         self.known: dict[tuple[Expr, Shape], Expr] = {}
@@ -217,7 +218,7 @@ class Elements:
             masked = memory.padded is None or self.zeroed
             if self.reads_on and source.buffers & context.streams.inputs:
                 self._prefetch(memory.base, first, self.width * dtype.size)
-            if context.streams.outputs and source.buffers & context.streams.inputs and self._spans_lines(dtype):
+            if self.is_light and memory.padded is None and self._spans_lines(dtype):
                 context.emit(OrderedRead(var := Var("v", dtype, loops.vector(self.width)), memory.base, first))
                 return [var]
             return [context.read(dtype, self.width, memory.base, first, self.count if masked else None)]

@@ -215,7 +215,9 @@ class Nest:
         def unrolled(i: Expr, *carried: Expr) -> Totals | None:
             self._prefetch(index, axis, first + i * wide, wide)
             elements = Elements(context, wide)
-            elements.reads_on = self._prefetches and not context.assumptions.at_most(size, _LONG_ROW)
+            elements.is_light = not self.strided and work([output.value for output in self.outputs]) <= _LIGHT
+            if context.streams.inputs and not elements.is_light:  # which runs far enough ahead by itself
+                elements.reads_on = not context.assumptions.at_most(size, _LONG_ROW)
             return body(elements, arrays.replaced(index, axis, first + i * wide + LANE), carried)
 
         def single(i: Expr, *carried: Expr) -> Totals | None:
@@ -230,12 +232,6 @@ class Nest:
             fresh = list(totals) == self._identities(lanes)
             totals = folded if fresh else list(map(scalar.apply, kinds, totals, folded))
         return context.loop(scalar.cdiv(size % wide, lanes), single, totals)
-
-    @property
-    def _prefetches(self) -> bool:
-        """Whether prefetches pay. A light sweep of dense rows runs far enough ahead by itself, and they slow it."""
-        is_light = not self.strided and work([output.value for output in self.outputs]) <= _LIGHT
-        return bool(self.context.streams.inputs) and not is_light
 
     def _prefetch(self, index: Shape, axis: int, start: Expr, width: int) -> None:
         for view in self.ahead:
@@ -290,7 +286,8 @@ class Nest:
         def body(elements: Elements, index: Shape, _: Totals) -> None:
             def step(position: Shape, totals: Totals) -> Totals:
                 own = Elements(self.context, elements.width, elements.count)
-                own.reads_on = elements.reads_on and not self.reduced
+                if not self.reduced:
+                    own.reads_on, own.is_light = elements.reads_on, elements.is_light
                 return self._step(own, position, totals, masked=False)
 
             totals = self._nest(self.reduced, index, self._identities(elements.width), step)

@@ -26,12 +26,15 @@ _PLAIN = Let, Store, Check, If, Loop, Place, Invoke
 
 @dataclass(eq=False)
 class OrderedRead(loops.Read):
-    """Loads whole registers from the lowest address up. Out of order, a processor is slower to see that they run on."""
+    """Loads from the lowest address up, and at most half a cache line at a time.
+
+    From beyond the second cache, AMD's cores are up to a quarter slower with whole lines, masks or another order.
+    """
 
 
 @dataclass(eq=False)
 class OrderedWrite(loops.Write):
-    """Stores them in that order."""
+    """Stores whole registers from the lowest address up."""
 
 
 @dataclass(eq=False)

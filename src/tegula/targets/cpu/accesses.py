@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tegula.ir import loops, scalar
 from tegula.ir.expr import Expr, const
-from tegula.schedule.layout import FEW
+from tegula.schedule.layout import FEW, LINE
 from tegula.targets.cpu.vectors import Vectors, elements
 from tegula.targets.llvm.function import Value
 from tegula.types.dtypes import DType, bool_, i32, u8
@@ -104,19 +104,19 @@ class Accesses(Vectors):
 
             self.branch(self.value(count < lanes), part, lambda: self.store(value, pointer, None))
 
-    def _register_places(self, stmt: loops.Read | loops.Write, x: Expr) -> tuple[int, list[Value]]:
-        """The lanes of `x` that a register holds, and the address of each register."""
-        size, pointer = 4 * self.machine.lanes, self.address(stmt.base, stmt.offset)
+    def _parts(self, stmt: loops.Read | loops.Write, x: Expr, size: int) -> tuple[int, list[Value]]:
+        """The lanes of `x` that `size` bytes hold, and the address of each such part."""
+        pointer = self.address(stmt.base, stmt.offset)
         offsets = range(0, loops.lanes(x) * x.dtype.size, size)
         return size // x.dtype.size, [self.pointer(pointer, [Value("i64", str(offset))]) for offset in offsets]
 
     def OrderedRead(self, stmt: loops.Read) -> None:
-        lanes, places = self._register_places(stmt, stmt.var)
+        lanes, places = self._parts(stmt, stmt.var, min(4 * self.machine.lanes, LINE // 2))
         kind = self.type(stmt.var.dtype, lanes)
         self.bind(stmt.var, self._joined([self.effect(kind, f"load volatile {kind}, {at}, align 1") for at in places]))
 
     def OrderedWrite(self, stmt: loops.Write, options: str = "align 1") -> None:
-        lanes, places = self._register_places(stmt, stmt.value)
+        lanes, places = self._parts(stmt, stmt.value, 4 * self.machine.lanes)
         for part, at in zip(self._registers(self.value(stmt.value), loops.lanes(stmt.value), lanes), places):
             self.effect("void", f"store volatile {part}, {at}, {options}")
 
