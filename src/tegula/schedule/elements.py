@@ -19,6 +19,7 @@ from tegula.types import limits
 from tegula.types.dtypes import DType, bool_, i32, i64, integer, u8
 
 _AHEAD = 4096  # bytes by which a prefetch leads
+_HALF = LINE // 2  # bytes. Where the last cache is nearly full, AMD's cores move whole lines up to a quarter slower
 
 LANE = Var("@lane", lo=0, hi=1024)
 """In an index, the number of the lane."""
@@ -219,7 +220,8 @@ class Elements:
             if self.reads_on and source.buffers & context.streams.inputs:
                 self._prefetch(memory.base, first, self.width * dtype.size)
             if self.is_light and memory.padded is None and self._spans_lines(dtype):
-                context.emit(OrderedRead(var := Var("v", dtype, loops.vector(self.width)), memory.base, first))
+                var = Var("v", dtype, loops.vector(self.width))
+                context.emit(OrderedRead(var, memory.base, first, piece=_HALF))
                 return [var]
             return [context.read(dtype, self.width, memory.base, first, self.count if masked else None)]
 
@@ -314,7 +316,7 @@ class Elements:
         if kind == "dense" and source.buffers & context.streams.outputs and self.width * target.dtype.size >= LINE:
             self._stream(memory.base, first, value)
         elif kind == "dense" and memory.padded is None and self._spans_lines(target.dtype):
-            context.emit(OrderedWrite(memory.base, first, value))
+            context.emit(OrderedWrite(memory.base, first, value, piece=_HALF if self.is_light else LINE))
         elif not self.width or kind == "dense":
             roomy = whole and memory.padded is not None and LANE in position[memory.padded].free
             count = None if roomy and self.width <= context.machine.lanes else self.count

@@ -12,7 +12,7 @@ from tegula.ir.expr import Buffer, Expr, Shape, const
 from tegula.ir.ranks import Invoke, Place
 from tegula.ir.stmt import Check, If, Let, Loop, Store, Task, needed, walk
 from tegula.schedule.amounts import Amounts, repeated
-from tegula.schedule.layout import FEW
+from tegula.schedule.layout import FEW, LINE
 from tegula.schedule.machine import Machine
 from tegula.types.dtypes import f64
 
@@ -26,15 +26,14 @@ _PLAIN = Let, Store, Check, If, Loop, Place, Invoke
 
 @dataclass(eq=False)
 class OrderedRead(loops.Read):
-    """Loads from the lowest address up, and at most half a cache line at a time.
+    """Loads from the lowest address up, in pieces of at most `piece` bytes. LLVM would choose any order."""
 
-    From beyond the second cache, AMD's cores are up to a quarter slower with whole lines, masks or another order.
-    """
+    piece: int = LINE
 
 
 @dataclass(eq=False)
 class OrderedWrite(loops.Write):
-    """Stores whole registers from the lowest address up."""
+    piece: int = LINE
 
 
 @dataclass(eq=False)

@@ -122,21 +122,24 @@ def arithmetic(operations: float, kind: str) -> Probe:
     return lambda: min(_on_all_cores(work) for _ in range(3)) * operations / done
 
 
-def _streamer(reads: int, writes: int, pitch: int, hint: str) -> Callable[[int, int, int], None]:
-    """Walks arrays that lie `pitch` bytes apart, side by side, four cache lines at a time."""
-    chunk = f"<{LINE} x i32>"
+def _streamer(reads: int, writes: int, pitch: int, width: int, hint: str) -> Callable[[int, int, int], None]:
+    """Walks arrays that lie `pitch` bytes apart, side by side, four cache lines at a time and `width` bytes at once."""
+    chunk, starts = f"<{width // 4} x i32>", range(0, 4 * LINE, width)
+    places = [k * pitch + start for k in range(reads + writes) for start in starts]
+    loads = reads * len(starts)
     body = ["%at = getelementptr i8, ptr %data, i64 %i"]
-    body += [f"%at{k} = getelementptr i8, ptr %at, i64 {k * pitch}" for k in range(reads + writes)]
-    body += [f"%got{k} = load volatile {chunk}, ptr %at{k}, align {LINE}" for k in range(reads)]
-    values = [f"%got{k}" if k < reads else "splat (i32 1)" for k in range(writes)]
-    body += [f"store volatile {chunk} {x}, ptr %at{reads + k}, align {LINE}{hint}" for k, x in enumerate(values)]
+    body += [f"%at{k} = getelementptr i8, ptr %at, i64 {place}" for k, place in enumerate(places)]
+    body += [f"%got{k} = load volatile {chunk}, ptr %at{k}, align {width}" for k in range(loads)]
+    values = [f"%got{k}" if k < loads else "splat (i32 1)" for k in range(len(places) - loads)]
+    body += [f"store volatile {chunk} {x}, ptr %at{loads + k}, align {width}{hint}" for k, x in enumerate(values)]
     return _loop(body, 4 * LINE, [])
 
 
 def memory(size: int, reads: int = 1, writes: int = 0) -> Probe:
     """The time to read `reads` arrays of `size` bytes and write `writes` more, from the cache level that holds them.
 
-    It is the best of several ways: each array in one piece or in several at once, and stores that bypass the cache.
+    It is the best of several ways: each array in one piece or in several at once, by whole or half cache lines, and
+    with stores that bypass the cache.
     """
     walked = max(size, len(CORES) * 8 * 4 * LINE)  # at least one step in each piece
     arrays, repeats = reads + writes, math.ceil(TRAFFIC / walked / (reads + writes))
@@ -145,11 +148,12 @@ def memory(size: int, reads: int = 1, writes: int = 0) -> Probe:
     data = aligned(share * len(CORES))
     data[:] = 1
 
-    def measure(pieces: int, hint: str) -> float:
+    def measure(pieces: int, width: int, hint: str) -> float:
         length = walked // len(CORES) // pieces // (4 * LINE) * (4 * LINE)
-        run = _streamer(reads * pieces, writes * pieces, length + stagger, hint)
+        run = _streamer(reads * pieces, writes * pieces, length + stagger, width, hint)
         seconds = _on_all_cores(lambda core: run(data.ctypes.data + core * share, length, repeats))
         return seconds / repeats * size / (length * pieces * len(CORES))
 
-    ways = [(1, ""), (2, ""), (1, ", !nontemporal !0")] if writes else [(1, ""), (2, ""), (4, ""), (8, "")]
+    ways: list[tuple[int, int, str]] = [(1, LINE // 2, ""), (1, LINE, ""), (2, LINE, "")]
+    ways += [(1, LINE, ", !nontemporal !0")] if writes else [(4, LINE, ""), (8, LINE, "")]
     return lambda: min(measure(*way) for way in ways * 2)

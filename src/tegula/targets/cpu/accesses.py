@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from tegula.ir import loops, scalar
 from tegula.ir.expr import Expr, const
-from tegula.schedule.layout import FEW, LINE
+from tegula.schedule import streaming
+from tegula.schedule.layout import FEW
 from tegula.targets.cpu.vectors import Vectors, elements
 from tegula.targets.llvm.function import Value
 from tegula.types.dtypes import DType, bool_, i32, u8
@@ -104,24 +105,27 @@ class Accesses(Vectors):
 
             self.branch(self.value(count < lanes), part, lambda: self.store(value, pointer, None))
 
-    def _parts(self, stmt: loops.Read | loops.Write, x: Expr, size: int) -> tuple[int, list[Value]]:
-        """The lanes of `x` that `size` bytes hold, and the address of each such part."""
-        pointer = self.address(stmt.base, stmt.offset)
+    def _pieces(self, stmt: streaming.OrderedRead | streaming.OrderedWrite, x: Expr) -> tuple[int, list[Value]]:
+        """The lanes of `x` that a piece holds, and the address of each piece."""
+        size, pointer = min(4 * self.machine.lanes, stmt.piece), self.address(stmt.base, stmt.offset)
         offsets = range(0, loops.lanes(x) * x.dtype.size, size)
         return size // x.dtype.size, [self.pointer(pointer, [Value("i64", str(offset))]) for offset in offsets]
 
-    def OrderedRead(self, stmt: loops.Read) -> None:
-        lanes, places = self._parts(stmt, stmt.var, min(4 * self.machine.lanes, LINE // 2))
-        kind = self.type(stmt.var.dtype, lanes)
-        self.bind(stmt.var, self._joined([self.effect(kind, f"load volatile {kind}, {at}, align 1") for at in places]))
-
-    def OrderedWrite(self, stmt: loops.Write, options: str = "align 1") -> None:
-        lanes, places = self._parts(stmt, stmt.value, 4 * self.machine.lanes)
+    def _store_in_order(self, stmt: streaming.OrderedWrite, options: str) -> None:
+        lanes, places = self._pieces(stmt, stmt.value)
         for part, at in zip(self._registers(self.value(stmt.value), loops.lanes(stmt.value), lanes), places):
             self.effect("void", f"store volatile {part}, {at}, {options}")
 
-    def Stream(self, stmt: loops.Write) -> None:
-        self.OrderedWrite(stmt, f"align {4 * self.machine.lanes}, !nontemporal !{{i32 1}}")
+    def OrderedRead(self, stmt: streaming.OrderedRead) -> None:
+        lanes, places = self._pieces(stmt, stmt.var)
+        kind = self.type(stmt.var.dtype, lanes)
+        self.bind(stmt.var, self._joined([self.effect(kind, f"load volatile {kind}, {at}, align 1") for at in places]))
+
+    def Stream(self, stmt: streaming.Stream) -> None:
+        self._store_in_order(stmt, f"align {4 * self.machine.lanes}, !nontemporal !{{i32 1}}")
+
+    def OrderedWrite(self, stmt: streaming.OrderedWrite) -> None:
+        self._store_in_order(stmt, "align 1")
 
     def Spread(self, stmt: loops.Spread) -> None:
         """Masked stores where the lanes are near each other, and otherwise single ones: a scatter is slower."""
