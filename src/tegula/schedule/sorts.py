@@ -14,13 +14,14 @@ from tegula.ir import arrays, loops, scalar
 from tegula.ir.expr import AXES, FALSE, ONE, TRUE, ZERO, Expr, Shape, const
 from tegula.schedule import networks
 from tegula.schedule.context import Context
-from tegula.schedule.layout import doublings, round_up
+from tegula.schedule.layout import LINE, doublings, round_up
 from tegula.schedule.nests import Output
 from tegula.schedule.sweeps import sweep
 from tegula.types.dtypes import DType, i64
 
 _SORTED = 8  # registers that one network sorts
 _MERGED = 4  # registers that a step of a merge takes in
+_AHEAD = 2048  # bytes by which a prefetch leads
 
 
 class _Run(NamedTuple):
@@ -69,7 +70,7 @@ class _Sorter:
             count, lambda i: context.write(target, i * self.key, context.read(self.dtype, 0, source, i * self.key))
         )
 
-    def _merge_runs(self, a: _Run, b: _Run, steps: Expr, place: Callable[[Expr], Expr]) -> None:
+    def _merge_runs(self, a: _Run, b: _Run, steps: Expr, place: Callable[[Expr], Expr], is_far: bool = False) -> None:
         """Each step merges the keys that are held with those of the run whose next key is smaller."""
         context, size = self.context, self.step * self.key
 
@@ -83,6 +84,8 @@ class _Sorter:
                 context.read(self.dtype, 0, first, ZERO) < context.read(self.dtype, 0, second, ZERO), i64
             )
             chosen = second + ((first - second) & -takes_a)  # as arithmetic, which cannot become a branch
+            for line in range(0, size, LINE) if is_far else ():  # each load waits for the last, so none runs ahead
+                context.emit(loops.Prefetch(chosen, const(_AHEAD + line)))
             keys = networks.merged_keys(held, self._read(chosen, _MERGED))
             self._write(place(i), keys[:_MERGED])
             return from_a + takes_a, *keys[_MERGED:]
@@ -100,7 +103,9 @@ class _Sorter:
             for run, x in zip((a, b), output.value.args):
                 self._copy(run.address + run.steps * size, run.rest, x.shape[0] % self.step)
             steps = scalar.cdiv(count, self.step)
-            self._merge_runs(a, b, steps, lambda i: scalar.select(i < target.steps, target.address + i * size, rest))
+            self._merge_runs(
+                a, b, steps, lambda i: scalar.select(i < target.steps, target.address + i * size, rest), is_far=True
+            )
             self._copy(rest, target.address + target.steps * size, count % self.step)
 
     def sort(self, output: Output) -> None:
