@@ -85,7 +85,8 @@ def prepared(row: Row, inputs: Inputs) -> tuple[list[Contest], Callable[[], Prob
                 verify("NumPy", outcome_of(numpy, arguments, torch.Tensor.numpy), reference, tolerance)
         contests[-1].peers["NumPy"] = timed(numpy, *arrays)
     read = sum(x.untyped_storage().nbytes() for name, x in arguments.items() if name != "out")
-    return contests, partial(floor, read, result.nbytes)
+    written = arguments["out"].untyped_storage().nbytes() if "out" in arguments else result.nbytes  # with its gaps
+    return contests, partial(floor, read, written)
 
 
 def measured(row: Row, inputs: Inputs) -> Outcome:
