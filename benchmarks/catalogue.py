@@ -59,7 +59,9 @@ def verify(who: str, result: torch.Tensor, reference: torch.Tensor, tolerance: f
 
 
 def floor(read: int, written: int) -> Probe:
-    """The time to move as many bytes. What is written counts as half of a copy."""
+    """The time to move as many bytes. Where some are read and some written, they count as a copy of half as many."""
+    if read * 8 < written:
+        return floors.memory(written, 0, 1)
     return floors.memory((read + written) // 2, 1, 1) if written * 8 > read else floors.memory(read)
 
 
