@@ -39,8 +39,13 @@ def leaks(request):
             return allocated(), [runtime().heap.allocated, *map(sys.getrefcount, watched)]
 
         count = int(request.config.option.calls * share) // 100 * 100
-        (before, counts), (now, later) = census(200), census(count)
-        return later != counts or (now - before > [min(8 * count, 1 << 20), min(count // 2, 1000)]).any()
+        limits, (before, counts) = [min(8 * count, 1 << 20), min(count // 2, 1000)], census(200)
+        for _ in range(3):  # a table that is resized grows once, and a leak each time
+            now, later = census(count)
+            if later != counts or (now - before <= limits).all():
+                return later != counts
+            before = now
+        return True
 
     return measure
 
@@ -105,3 +110,8 @@ def test_a_gpu(leaks, gpu):
 
 def _into(x, out: tg.Mut[tg.Tensor]):
     out[...] = x + 83
+
+
+def test_a_leak_is_seen(leaks):
+    kept = []
+    assert leaks(lambda: kept.append(object()), share=0.05)
