@@ -27,9 +27,12 @@ class Vectors(Statements):
     def is_arm(self) -> bool:
         return self.machine.triple.startswith(("aarch64", "arm64"))
 
+    def _constants(self, numbers: Sequence[float], dtype: DType) -> Value:
+        lanes = ", ".join(str(self.value(const(number, dtype))) for number in numbers)
+        return Value(self.type(dtype, len(numbers)), f"<{lanes}>")
+
     def _ramp(self, expr: Expr) -> Value:
-        lanes = ", ".join(str(self.value(const(lane, expr.dtype))) for lane in range(loops.lanes(expr)))
-        return Value(self.type_of(expr), f"<{lanes}>")
+        return self._constants(range(loops.lanes(expr)), expr.dtype)
 
     def shuffled(self, a: Value, b: Value, order: Sequence[int]) -> Value:
         mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
@@ -69,8 +72,7 @@ class Vectors(Statements):
         return self._by_register(expr, step, lambda x, n: self.call(x.type, name, x, n, x, *rest))
 
     def _entry(self, expr: Expr) -> Value:
-        entries = ", ".join(str(self.value(const(x, f32))) for x in expr.attr)
-        table = Value(self.type(f32, 16), f"<{entries}>")
+        table = self._constants(expr.attr, f32)
         return self._by_register(expr, 16, lambda x: self.call(table.type, "llvm.x86.avx512.permvar.sf.512", table, x))
 
     def _multiply_add(self, expr: Expr) -> Value | Expr:
