@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from kernel_tools import assert_same, kernel
 
+from tegula.runtime.native.bypassing import PATIENCE
 from tegula.targets.cpu.machines import cpu_machine
 
 
@@ -20,6 +21,27 @@ def test_streamed_stores_keep_to_their_rows():
         assert np.array_equal(a, np.pad(np.diff(x) * 2, [(0, 0), (1, 1)]))
         assert np.array_equal(b, np.pad(np.diff(x) > 0, [(0, 0), (3, 3)]))
     assert ("stream base" in both.compile(x, *views).text("loops")) == cpu_machine("host").has("avx2")
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("out[...] = x", lambda x: x),
+        ("out[...] = x[:, ::-1]", lambda x: x[:, ::-1]),
+        (
+            "y = x * 2\nout[...] = y - tg.row_max(y - tg.row_min(y))",
+            lambda x: 2 * (x - np.ptp(x, 1, keepdims=True)),
+        ),
+    ],
+)
+def test_a_task_that_about_fills_the_cache_tries_both_kinds_of_store(body, expected):
+    tried, x, whole = kernel("x, out: Mut", body), counting(3000, 1001), np.zeros((3000, 1004), np.float32)
+    right = np.pad(expected(x), [(0, 0), (1, 2)])
+    for _ in range(3 * PATIENCE):
+        whole[...] = 0
+        tried(x, whole[:, 1:-2])
+        assert np.array_equal(whole, right)
+    assert ("trial with" in tried.compile(x, whole[:, 1:-2]).text("loops")) == cpu_machine("host").has("avx2")
 
 
 STENCIL = """
@@ -74,6 +96,11 @@ def test_tiles_are_joined_only_if_each_carries_on_the_last(text, expected):
         x, y = counting(2, height, width, dtype=np.int32)
         tiled(x, y, (out := np.zeros((height + 1, width + 1), np.int32))[:-1, :-1])
         assert_same(out, np.pad(expected(x, y, *np.indices(x.shape)), (0, 1)))
+
+
+def test_joined_tiles_make_one_long_copy():
+    x = counting(1024, 1024)
+    assert "copy target" in kernel("x, y, out: Mut", TILES.format("a")).compile(x, x, x.copy()).text("loops")
 
 
 def test_joined_tiles_of_tensors_that_end_at_different_columns():

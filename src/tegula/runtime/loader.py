@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import os
 import sys
 import threading
@@ -32,11 +33,13 @@ from tegula.types.errors import Error
 MISSED = object()
 """What a call gives in place of a result when no variant serves it."""
 
-_ABI = [f"tegula_{name}" for name in ("allocate", "scratch", "reserve", "report", "run", "claim", "poll", "note")]
+_ABI = """tegula_allocate tegula_scratch tegula_reserve tegula_report tegula_run tegula_try tegula_claim tegula_poll
+    tegula_note"""
 _SHARED = """HOST aligned_zeros ask call_python fail is_on_default_stream items_of planned ranges_meet
     tegula_note tegula_report torch_impl"""
+_MODULES = "memory tables objects polling notes pool bypassing matching overlap results workspace gradients binder"
 _OWN = "HEAP LOG POOL after_fork call_jitted call_variants execute_on_cpu"
-_EXPORTS = {*_ABI, *_SHARED.split(), *_OWN.split()}
+_EXPORTS = {*_ABI.split(), *_SHARED.split(), *_OWN.split()}
 _FASTCALL_WITH_KEYWORDS = 0x82
 _IDLE_MEMORY = 1 << 30
 
@@ -51,22 +54,7 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_ob
 
 
 def _modules() -> list[ModuleType]:
-    from tegula.runtime.native import (
-        binder,
-        gradients,
-        matching,
-        memory,
-        notes,
-        objects,
-        overlap,
-        polling,
-        pool,
-        results,
-        tables,
-        workspace,
-    )
-
-    return [memory, tables, objects, polling, notes, pool, matching, overlap, results, workspace, gradients, binder]
+    return [importlib.import_module(f"tegula.runtime.native.{name}") for name in _MODULES.split()]
 
 
 def native_code(name: str, modules: Callable[[], list[ModuleType]]) -> bytes:
@@ -88,7 +76,7 @@ class Runtime:
         threads, memory = system.thread_count(), system.usable_memory()
         self._library = library = toolchain.load(native_code("runtime", _modules), _EXPORTS, {})
         toolchain.keep_forever(self)
-        self.imports = {name: library[name] for name in _ABI}
+        self.imports = {name: library[name] for name in _ABI.split()}
         self.shared, self.execute = {name: library[name] for name in _SHARED.split()}, library["execute_on_cpu"]
         self.pool, self.heap, self.host = Pool(library["POOL"]), Heap(library["HEAP"]), Host(library["HOST"])
         self.log = Log(library["LOG"])

@@ -313,32 +313,28 @@ class Elements:
         context, (source, formulas) = self.context, arrays.unview(target)
         memory, position, value = context.locate(source), arrays.at(formulas, index), loops.splat(value, self.width)
         first, kind, _ = self._kind(offset := memory.at(position), target.dtype)
-        if kind == "dense" and source.buffers & context.streams.outputs and self.width * target.dtype.size >= LINE:
-            self._stream(memory.base, first, value)
-        elif kind == "dense" and memory.padded is None and self._spans_lines(target.dtype):
-            context.emit(OrderedWrite(memory.base, first, value, piece=_HALF if self.is_light else LINE))
-        elif not self.width or kind == "dense":
+
+        def cached() -> None:
+            if kind == "dense" and memory.padded is None and self._spans_lines(target.dtype):
+                context.emit(OrderedWrite(memory.base, first, value, piece=_HALF if self.is_light else LINE))
+                return
             roomy = whole and memory.padded is not None and LANE in position[memory.padded].free
             count = None if roomy and self.width <= context.machine.lanes else self.count
             context.write(memory.base, first, value, count)
+
+        if kind == "dense" and source.buffers & context.streams.outputs and self.width * target.dtype.size >= LINE:
+            value = context.let(scalar.cast(value, u8) if value.dtype is bool_ else value)
+            is_whole = TRUE if self.count is None else self.count >= self.width
+            streams = context.streams.bypass & scalar.eq((memory.base + first) & (LINE - 1), 0) & is_whole
+            context.branch(streams, lambda: context.emit(Stream(memory.base, first, value)), cached)
+        elif not self.width or kind == "dense":
+            cached()
         elif self.count is None and (steps := self._split(offset)[1]).keys() == {LANE}:
             short = self._short_step(offset, target.dtype)
             step = const(short * target.dtype.size) if short else steps[LANE]
             context.emit(loops.Spread(memory.base, first, step, value))
         else:
             context.write(memory.base, loops.splat(self._spread(offset, i64), self.width), value, self.count)
-
-    def _stream(self, base: Expr, offset: Expr, value: Expr) -> None:
-        context, value = self.context, scalar.cast(value, u8) if value.dtype is bool_ else value
-        fills_lines = scalar.eq((base + offset) & (LINE - 1), 0) & (
-            TRUE if self.count is None else self.count >= self.width
-        )
-        held = context.let(value)
-        context.branch(
-            fills_lines,
-            lambda: context.emit(Stream(base, offset, held)),
-            lambda: context.write(base, offset, held, self.count),
-        )
 
 
 def _is_repeat(position: Shape) -> bool:

@@ -12,7 +12,7 @@ import math
 from tegula.ir import arrays, pointwise, scalar
 from tegula.ir.accesses import contains, varies
 from tegula.ir.assumptions import Assumptions
-from tegula.ir.expr import Expr, Shape, Var, nodes
+from tegula.ir.expr import FALSE, Expr, Shape, Var, nodes
 from tegula.ir.paddings import padded_memory
 from tegula.ir.stmt import Stmt, Store, Task, defined
 from tegula.schedule.context import Context
@@ -60,7 +60,7 @@ def lookahead(
         inputs = (x for x in earlier if not x.free.isdisjoint(following) and varies(x, last_long_axis(shape) or 0))
         views = [arrays.substitute(view, following) for view in inputs]
         views += [last.target] if isinstance(last, Store) and last is not second else []
-        ahead[second] = [view for view in views if view.free.isdisjoint(inner | streams.outputs)]
+        ahead[second] = [view for view in views if view.free.isdisjoint(inner) and streams.caches(view) is not FALSE]
     return ahead
 
 

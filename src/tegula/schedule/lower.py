@@ -20,6 +20,7 @@ from tegula.ir.stmt import (
     Store,
     Task,
     Update,
+    Wave,
     mentioned,
     needed,
     walk,
@@ -42,9 +43,10 @@ from tegula.schedule.products import product, result_multiples
 from tegula.schedule.recurrences import is_start, run_in_registers
 from tegula.schedule.scans import scan
 from tegula.schedule.sorts import sort
-from tegula.schedule.streaming import Streams, streams_of
+from tegula.schedule.streaming import Streams, Trial, streams_of
 from tegula.schedule.sweeps import sweep
 from tegula.schedule.updates import update
+from tegula.types.dtypes import bool_
 
 
 def to_loops(function: Function, machine: Machine) -> Function:
@@ -75,7 +77,7 @@ class _Lowering(Context):
         special = (stmt for stmt in statements if _needs_rows(stmt))
         self.by_rows = {var for stmt in special for var in (*mentioned(stmt), *stmt.defines)}
         self.loop_around = {each: loop for loop in statements if isinstance(loop, Loop) for each in loop.body.body}
-        self.ranks = 1
+        self.ranks, self.tried = 1, Var("bypass", bool_)
         self.ahead: dict[Stmt, list[Expr]] = {}
         self.products: dict[Expr, Expr] = {}  # a product that each buffer is padded for, to be written straight to it
         for stmt in statements:
@@ -146,6 +148,10 @@ class _Lowering(Context):
             resolve(self, stmt)
             if isinstance(stmt, Invoke) and stmt.name == "rank":  # the first rank's sizes stand for those of all
                 self.sizes[stmt.var], self.ranks = ZERO, stmt.words[0].value
+        elif isinstance(stmt, Wave):
+            self.tried = Var("bypass", bool_)
+            wave = stmt.with_regions(self.body)
+            self.emit(Trial(wave.tasks, self.tried, location=wave.location) if self.tried in needed([wave]) else wave)
         elif isinstance(stmt, Task):
             self._kernel(interleaved(stmt, self.machine, self.assumptions))
         else:
@@ -195,7 +201,7 @@ class _Lowering(Context):
         steady = (needed([task]) | set(task.indices)) - written([task])
         host, self.plan = self.plan, Plan()
         self.block = block = Block(Var("arena"), Region(), grid_order(task, steady), steady, [])
-        self.streams = streams_of(task, self.sizes, self.ranks, self.machine, self.assumptions)
+        self.streams = streams_of(task, self.sizes, self.ranks, self.tried, self.machine, self.assumptions)
         self.ahead = lookahead(task, block.grid, self.streams, self.assumptions)
         grid, indices = tuple(size for _, size in block.grid), tuple(index for index, _ in block.grid)
         with self.region() as body:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tegula.ir import arrays, loops, pointwise, polynomial, scalar, semantics
 from tegula.ir.accesses import Role, contains, everywhere, reached, varies
 from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
+from tegula.ir.repeats import division
 from tegula.schedule.coalescing import coalesced
 from tegula.schedule.context import Context, outer_count
 from tegula.schedule.elements import LANE, Elements, prefetch
@@ -195,7 +196,9 @@ class Nest:
         if self._may_straighten(axis, wide):
             return self._straight(index, axis, totals, body)
         streamed = (out.target for out in self.outputs if not context.streams.outputs.isdisjoint(out.target.free))
-        if self.reductions or (target := min(streamed, key=lambda x: x.dtype.size, default=None)) is None:
+        target = min(streamed, key=lambda x: x.dtype.size, default=None)
+        # Vectors that started at a cache line would cut across the runs of lanes that share an element.
+        if target is None or self.reductions or any(map(division, nodes([out.value for out in self.outputs]))):
             return self._stretch(index, axis, ZERO, size, wide, totals, body)
         head = scalar.minimum(-context.pointer(target, index) % LINE // target.dtype.size, size)
 
@@ -234,9 +237,12 @@ class Nest:
         return context.loop(scalar.cdiv(size % wide, lanes), single, totals)
 
     def _prefetch(self, index: Shape, axis: int, start: Expr, width: int) -> None:
-        for view in self.ahead:
+        def lines(view: Expr) -> None:
             for lane in range(0, width, LINE // view.dtype.size):
                 prefetch(self.context, view, arrays.replaced(index, axis, start + lane))
+
+        for view in self.ahead:
+            self.context.branch(self.context.streams.caches(view), functools.partial(lines, view))
 
     def _may_straighten(self, axis: int, wide: int) -> bool:
         machine, size = self.context.machine, self.shape[axis]

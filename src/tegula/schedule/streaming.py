@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 from tegula.ir import loops, scalar
 from tegula.ir.assumptions import Assumptions
-from tegula.ir.expr import Buffer, Expr, Shape, const
+from tegula.ir.expr import TRUE, Buffer, Expr, Shape, Var, const
 from tegula.ir.ranks import Invoke, Place
-from tegula.ir.stmt import Check, If, Let, Loop, Store, Task, needed, walk
+from tegula.ir.stmt import Check, If, Let, Loop, Store, Task, Wave, needed, walk
 from tegula.schedule.amounts import Amounts, repeated
 from tegula.schedule.layout import FEW, LINE
 from tegula.schedule.machine import Machine
 from tegula.types.dtypes import f64
 
+_CROWDED = 20 * 2.0**20  # bytes, past which the last cache may not hold a task, if it is small or others use it too
 _LAST_CACHE = 2.0**25  # bytes, past which inputs come from memory
 _CACHES = 40 * 2.0**20  # bytes, up to which what a task has stored may still be there for the next
 _FILLED = 92 * 2.0**20  # the same for a task that only stores, which the caches absorb for longer
@@ -41,15 +42,34 @@ class Stream(OrderedWrite):
     """Stores whole cache lines without reading them. Others see them once the kernel ends or calls its job."""
 
 
+@dataclass(eq=False)
+class Trial(Wave):
+    """A wave that the runtime times, in order to choose `bypass` for its next runs."""
+
+    bypass: Var
+
+    BINDS = ("bypass",)
+
+
 class Streams(NamedTuple):
+    """The stores to `outputs` go past the caches if `bypass` holds."""
+
     inputs: frozenset[Buffer] = frozenset()
     outputs: frozenset[Buffer] = frozenset()
+    bypass: Expr = TRUE
+
+    def caches(self, view: Expr) -> Expr:
+        """Whether stores to a view go to the caches."""
+        return TRUE if self.outputs.isdisjoint(view.buffers) else scalar.eq(self.bypass, False)
 
 
 def streams_of(
-    task: Task, sizes: Mapping[Expr, Expr], ranks: int, machine: Machine, assumptions: Assumptions
+    task: Task, sizes: Mapping[Expr, Expr], ranks: int, tried: Var, machine: Machine, assumptions: Assumptions
 ) -> Streams:
-    """`sizes` has the values of the host's scalars. The `ranks` do the same work, and may share the caches."""
+    """`sizes` has the values of the host's scalars. The `ranks` do the same work, and may share the caches.
+
+    Where the task's size leaves it in doubt whether to bypass the caches, that is left to `tried`.
+    """
     amounts = Amounts(task, sizes)
 
     def size(x: Expr, shape: Shape) -> Expr:
@@ -57,7 +77,8 @@ def streams_of(
 
     tensors = sorted((var for var in needed([task]) if isinstance(var, Buffer)), key=lambda var: var.order)
     known = {tensor: total for tensor in tensors if assumptions.knows(total := size(tensor, _distinct(tensor)))}
-    if not assumptions.decide((total := sum(known.values(), const(0, f64)) * ranks) > _LAST_CACHE):
+    total = sum(known.values(), const(0, f64)) * ranks
+    if not assumptions.decide(total > (_CROWDED if ranks == 1 else _LAST_CACHE)):
         return Streams()
     stmts = list(walk(task.body.body))
     if machine.lanes < 16 and any(isinstance(stmt, Place) for stmt in stmts):
@@ -65,10 +86,12 @@ def streams_of(
     amounts.name(stmts)
     uses = ([stmt.value] if isinstance(stmt, Store) else stmt.uses for stmt in stmts if not isinstance(stmt, Invoke))
     read = {x for each in uses for use in each for x in use.buffers}
-    inputs = frozenset(tensor for tensor in known if tensor in read and assumptions.decide(known[tensor] >= _LARGE))
-    if not assumptions.decide(total > (_CACHES if inputs else _FILLED)):
-        return Streams(inputs)
+    large = frozenset(tensor for tensor in known if tensor in read and assumptions.decide(known[tensor] >= _LARGE))
+    inputs = large if large and assumptions.decide(total > _LAST_CACHE) else frozenset()
     if not machine.has("avx2") or not all(isinstance(stmt, _PLAIN) for stmt in stmts):
+        return Streams(inputs)
+    is_certain = assumptions.decide(total > (_CACHES if large else _FILLED))
+    if not is_certain and ranks > 1:  # whose times are mostly those of the slowest
         return Streams(inputs)
     outputs: set[Buffer] = set()
     stores = ((x.target, counts) for x, counts in repeated(task.body.body, task.counts) if isinstance(x, Store))
@@ -76,7 +99,7 @@ def streams_of(
         is_long = (size(target, target.shape[-1:]) >= _SHORTEST_ROW) & (size(target, target.shape + counts) >= _LARGE)
         if target.buffers <= known.keys() - read and assumptions.decide(is_long):
             outputs |= target.buffers
-    return Streams(inputs, frozenset(outputs))
+    return Streams(inputs, frozenset(outputs), TRUE if is_certain else tried)
 
 
 def _distinct(tensor: Buffer) -> Shape:

@@ -10,6 +10,7 @@ from tegula.ir.accesses import starts, varies
 from tegula.ir.expr import AXES, ZERO, Expr, Shape, nodes
 from tegula.schedule.column_totals import in_bands
 from tegula.schedule.context import Context
+from tegula.schedule.copies import run_or_copy
 from tegula.schedule.layout import (
     agreed_axis,
     is_contiguous,
@@ -89,7 +90,7 @@ def _in_order(
             _in_order(context, outputs, ahead, copied | copy.buffers)
         return
     if not plain.scattered:
-        in_bands(side_by_side(plain)).run()
+        run_or_copy(in_bands(side_by_side(plain)))
         return
     values = [arrays.viewed_at_leaves(output.value) for output in outputs]
     if not (outputs[1:] or plain.reductions):

@@ -30,6 +30,7 @@ _THRESHOLDS = {
     "passes.upright": {"_SMALL": 0, "_SHORTEST_ROW": 2},
     "schedule.column_totals": {"_BAND": 64, "_NARROW": 16},
     "schedule.context": {"_LARGEST_IN_ARENA": 4096},
+    "schedule.copies": {"_LONG": 24},
     "schedule.indirection": {"_CACHED": 0},
     "schedule.interleaving": {"_SHORTEST": 64, "_LARGE": 64, "_BANDS": 1},
     "schedule.keeping": {"_MOST_COPIES": 2},
@@ -37,7 +38,8 @@ _THRESHOLDS = {
     "schedule.nests": {"_MANY_ROWS": 4, "_LONG_ROW": 16},
     "schedule.recurrences": {"_LONG_ROW": 16},
     "schedule.row_totals": {"_MANY": 2, "_LIGHT": 40},
-    "schedule.streaming": dict.fromkeys(["_LAST_CACHE", "_CACHES", "_FILLED", "_LARGE", "_SHORTEST_ROW"], 64.0),
+    "schedule.streaming": dict.fromkeys(["_CROWDED", "_LAST_CACHE", "_LARGE", "_SHORTEST_ROW"], 64.0)
+    | dict.fromkeys(["_CACHES", "_FILLED"], 4096.0),
     "schedule.updates": {"_BATCH": 48, "NEAR": 32},
 }
 

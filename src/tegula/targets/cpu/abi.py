@@ -30,6 +30,9 @@ The module imports the functions below. `context` belongs to one call, and a `wo
         Runs `count` independent tasks, and returns when all have ended. Each has `TASK_WORDS` words in `table`:
         its function, its argument, its number of blocks (which may be 0) and an estimate of its nanoseconds on one
         core. Any thread that takes part in a task calls `function(worker, argument) -> status`.
+    tegula_try(context, table, count, record) -> status
+        The same, and timed. `record` is `TRIAL_WORDS` words that start as zeros and belong to this place in the module.
+        Its first word says whether the stores of the next run should bypass the caches.
     tegula_claim(worker) -> first block, or -1 when none is left or the call has failed
         Called by a task function until it gets -1. The block after the last one claimed is then at `worker[0]`.
         A worker should be given runs of consecutive blocks, and the same ones each time.
@@ -52,6 +55,7 @@ from tegula.types.errors import Error, Location
 PLAN, ENTRY = "tegula_plan", "tegula_entry"
 OK, MISS, FAILED = 0, 1, 2
 TASK_WORDS = 4
+TRIAL_WORDS = 4
 FUEL = 1 << 18
 
 Watch = Callable[[Function], Function]

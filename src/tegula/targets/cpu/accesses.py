@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tegula.ir import loops, scalar
 from tegula.ir.expr import Expr, const
-from tegula.schedule import streaming
+from tegula.schedule import copies, streaming
 from tegula.schedule.layout import FEW
 from tegula.targets.cpu.vectors import Vectors, elements
 from tegula.targets.llvm.function import Value
@@ -126,6 +126,10 @@ class Accesses(Vectors):
 
     def OrderedWrite(self, stmt: streaming.OrderedWrite) -> None:
         self._store_in_order(stmt, "align 1")
+
+    def Copy(self, stmt: copies.Copy) -> None:
+        target, source = (self.address(x, const(0)) for x in (stmt.target, stmt.source))
+        self.effect("void", f"call void @llvm.memcpy({target}, {source}, {self.value(stmt.size)}, i1 false)")
 
     def Spread(self, stmt: loops.Spread) -> None:
         """Masked stores where the lanes are near each other, and otherwise single ones: a scatter is slower."""

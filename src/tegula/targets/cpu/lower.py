@@ -8,24 +8,26 @@ from tegula.ir import arrays, loops, scalar
 from tegula.ir.expr import Expr, const, index_var
 from tegula.ir.printer import show
 from tegula.ir.ranks import Invoke
-from tegula.ir.stmt import Check, Function, Wave, needed, walk
+from tegula.ir.stmt import Check, Function, Region, Wave, needed, walk
 from tegula.passes.peers import reach_peers, waits
 from tegula.passes.pipeline import optimise
 from tegula.schedule.context import NO_MEMORY
 from tegula.schedule.grids import following_block
 from tegula.schedule.lower import to_loops
 from tegula.schedule.machine import Machine
-from tegula.schedule.streaming import Stream
+from tegula.schedule.streaming import Stream, Trial
 from tegula.targets.cpu import abi
 from tegula.targets.cpu.entry import OWNER, Entry, HostFunction, Module
 from tegula.targets.cpu.notes import START, STOP, Note
 from tegula.targets.llvm.function import Value
+from tegula.types.dtypes import bool_
 from tegula.types.errors import ResourceError
 
 _IMPORTS = (
     "declare i64 @tegula_allocate(ptr, i64)",
     "declare i64 @tegula_reserve(ptr, i64, i64)",
     "declare i64 @tegula_run(ptr, ptr, i64)",
+    "declare i64 @tegula_try(ptr, ptr, i64, ptr)",
     "declare i64 @tegula_claim(ptr)",
 )
 
@@ -41,8 +43,18 @@ class _Entry(Entry):
         return self.runtime("allocate", self.value(stmt.size))
 
     def Wave(self, stmt: Wave) -> None:
+        self.leave_if_failed(self.runtime("run", self._listed(stmt.tasks), len(stmt.tasks.body)))
+
+    def Trial(self, stmt: Trial) -> None:
+        record = Value("ptr", self.fresh("@trial"))
+        self.declarations[f"{record.name} = internal global [{abi.TRIAL_WORDS} x i64] zeroinitializer"] = None
+        self.bind(stmt.bypass, self.from_word(self.effect("i64", f"load volatile i64, {record}"), bool_))
+        self.leave_if_failed(self.runtime("try", self._listed(stmt.tasks), len(stmt.tasks.body), record))
+
+    def _listed(self, tasks: Region) -> Value:
+        """The table that the runtime takes."""
         table: list[Value] = []
-        for kernel in stmt.tasks.body:
+        for kernel in tasks.body:
             assert isinstance(kernel, loops.Kernel)
             body, captured = _TaskFunction(self.module, kernel).write(self.ready.pop(0) if self.ready else None)
             name = self.module.tasks.setdefault(body, f"@task{len(self.module.tasks)}")
@@ -52,7 +64,7 @@ class _Entry(Entry):
                 name, argument = "@tegula_job_blocks", self.words(crew)
                 self.declarations[f"declare i64 {name}(ptr, ptr)"] = None
             table += [Value("ptr", name), argument, self.value(kernel.count), self.value(kernel.cost)]
-        self.leave_if_failed(self.runtime("run", self.words(table), len(stmt.tasks.body)))
+        return self.words(table)
 
 
 class _TaskFunction(HostFunction):

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from tegula.ir import loops, polynomial, scalar
 from tegula.ir.expr import FALSE, ZERO, Expr, const
 from tegula.ir.stmt import Check, If, Let, Loop, Region, Stmt, defined, walk
+from tegula.schedule.copies import Copy
+from tegula.schedule.layout import LINE
 from tegula.targets.cpu.abi import FUEL
 
 _ACCESSES = loops.Read, loops.Write, loops.Spread
@@ -37,6 +39,8 @@ def paced(region: Region) -> tuple[Region, Expr]:
             stmt, cost = _loop(stmt)
         elif isinstance(stmt, loops.Kernel):
             stmt, cost = stmt.replace(body=_paying(*paced(stmt.body))), ZERO
+        elif isinstance(stmt, Copy):
+            cost = stmt.size // LINE
         elif isinstance(stmt, loops.Routine) or not stmt.regions:
             cost = ZERO if isinstance(stmt, _QUICK) else const(_SLOW)
         else:
