@@ -5,25 +5,30 @@ from __future__ import annotations
 from tegula.ir import arrays, scalar
 from tegula.ir.expr import ONE, Expr
 from tegula.ir.rewrite import Rewriter
-from tegula.ir.stmt import Function, Let, Stmt
+from tegula.ir.stmt import Function, Let, Stmt, walk
 
 _LONG = 64  # repeats that are worth a variant of the function
 
 
 def skip_repeats(function: Function) -> Function:
-    return _Skipper(function).run()
+    skipper = _Skipper(function)
+    return skipper.run() if any(map(skipper.repeated_axes, walk(function.body.body))) else function
 
 
 class _Skipper(Rewriter):
+    def repeated_axes(self, stmt: Stmt) -> list[int]:
+        if not (isinstance(stmt, Let) and stmt.value and stmt.value.op == "reduce"):
+            return []
+        (x,), (kind, axes) = stmt.value.args, stmt.value.attr
+        return [axis for axis in axes if kind != "mul" and x.dtype.kind != "b" and self._repeats(x, axis)]
+
     def statement(self, stmt: Stmt) -> None:
-        if isinstance(stmt, Let) and stmt.value and stmt.value.op == "reduce" and stmt.value.attr[0] != "mul":
+        if isinstance(stmt, Let) and stmt.value and (repeated := self.repeated_axes(stmt)):
             (x,), (kind, axes) = stmt.value.args, stmt.value.attr
-            repeated = [axis for axis in axes if self._repeats(x, axis)]
-            if repeated and x.dtype.kind != "b":
-                shape = tuple(ONE if axis in repeated else size for axis, size in enumerate(x.shape))
-                once = arrays.reduce(kind, arrays.viewed_at_leaves(arrays.corner(x, shape)), axes)
-                times = scalar.cast(scalar.product(x.shape[axis] for axis in repeated), x.dtype)
-                stmt = stmt.replace(value=self.hold(self.expr(once)) * times if kind == "add" else once)
+            shape = tuple(ONE if axis in repeated else size for axis, size in enumerate(x.shape))
+            once = arrays.reduce(kind, arrays.viewed_at_leaves(arrays.corner(x, shape)), axes)
+            times = scalar.cast(scalar.product(x.shape[axis] for axis in repeated), x.dtype)
+            stmt = stmt.replace(value=self.hold(self.expr(once)) * times if kind == "add" else once)
         super().statement(stmt)
 
     def _repeats(self, x: Expr, axis: int) -> bool:
