@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ from benchmarks.catalogue_inputs import SETTINGS, Inputs
 from benchmarks.catalogue_rows import BORROWED, ROWS, VARIED, Row
 from benchmarks.contest import Contest, Goal, Outcome, Probe, attempt, check, timed
 
-ROUNDS = 3
+ROUNDS, MANY_ROUNDS = 3, 21
+CLOSE = 1.2
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 1e-2}
 SCOPE = {
     "tg": tg,
@@ -92,20 +94,21 @@ def prepared(row: Row, inputs: Inputs) -> tuple[list[Contest], Callable[[], Prob
 
 
 def measured(row: Row, inputs: Inputs) -> Outcome:
-    """The worse outcome. A floor takes long to measure, so only a large row that is behind gets one.
+    """The worse outcome. Turns that wait for memory differ by a third, so a close large row runs again, for longer.
 
-    Bandwidth changes within minutes, so that row runs again, taking turns with its floor.
+    A floor takes long to measure and evicts the inputs, so only a row that is still behind gets one, afterwards.
     """
     contests, bound = prepared(row, inputs)
-    outcome = min((match.run(ROUNDS) for match in contests), key=ratio)
-    if ratio(outcome) < 1 and inputs.setting != SETTINGS["small"]:
-        return replace(outcome.contest, floors=[bound()]).run(2 * ROUNDS)
-    return outcome
+    outcome = min((match.run(ROUNDS, median) for match in contests), key=ratio)
+    if ratio(outcome) >= CLOSE or inputs.setting == SETTINGS["small"]:
+        return outcome
+    outcome = outcome.contest.run(MANY_ROUNDS, median)
+    return replace(outcome, floor=bound()()) if ratio(outcome) < 1 else outcome
 
 
 def borrowed(build: Callable[[tuple[int, int]], Contest], shape: tuple[int, int]) -> Outcome:
     match = build(shape)
-    return Contest(match.tegula, match.peers, Goal(1), absent=match.absent).run(ROUNDS)
+    return Contest(match.tegula, match.peers, Goal(1), absent=match.absent).run(ROUNDS, median)
 
 
 def ratio(outcome: Outcome) -> float:
@@ -128,11 +131,11 @@ def main() -> int:
     args = parser.parse_args()
     be_fair_to_peers()
     contest.PAUSE, contest.TURN = 0.012, 0.008  # there are hundreds of rows
-    rows: list[records.Record] = []
+    machine, rows = f"{description()}, median of {ROUNDS} or {MANY_ROUNDS}", list[records.Record]()
     for name, measure in cases():
         if not args.words or any(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", name) for word in args.words):
             record = attempt(name, lambda name=name, measure=measure: measure().record(name))
-            rows.append(replace(record, group="catalogue", machine=f"{description()}, best of {ROUNDS}"))
+            rows.append(replace(record, group="catalogue", machine=machine))
             rows.sort(key=lambda row: row.ratio if row.peers else 0)
             records.save(rows, args.save)
     if not rows:

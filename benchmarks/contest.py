@@ -60,17 +60,18 @@ class Contest:
     absent: list[str] = field(default_factory=list)  # peers that are not installed
     broken: list[str] = field(default_factory=list)  # peers that could not run
 
-    def run(self, rounds: int) -> "Outcome":
-        """Takes turns, so that a noisy spell hits everyone alike, and keeps the best time of each."""
-        best = dict.fromkeys([self.tegula, *self.peers.values(), *self.floors], math.inf)
+    def run(self, rounds: int, summary: Callable[[list[float]], float] = min) -> "Outcome":
+        """Takes turns, so that a noisy spell hits everyone alike. The `summary` of each one's times counts."""
+        times: dict[Probe, list[float]] = {probe: [] for probe in [self.tegula, *self.peers.values(), *self.floors]}
         for turn in range(rounds):
-            fastest = min((best[peer] for peer in self.peers.values()), default=math.inf)
-            for probe in best:
-                if turn < 2 or probe not in self.peers.values() or best[probe] <= HOPELESS * fastest:
+            fastest = min((each for peer in self.peers.values() for each in times[peer]), default=math.inf)
+            for probe, own in times.items():
+                if turn < 2 or probe not in self.peers.values() or min(own) <= HOPELESS * fastest:
                     time.sleep(PAUSE)
-                    best[probe] = min(best[probe], probe())
-        peers = {name: best[probe] for name, probe in self.peers.items()}
-        return Outcome(self, best[self.tegula], peers, max((best[probe] for probe in self.floors), default=0))
+                    own.append(probe())
+        peers = {name: summary(times[probe]) for name, probe in self.peers.items()}
+        floor = max((summary(times[probe]) for probe in self.floors), default=0)
+        return Outcome(self, summary(times[self.tegula]), peers, floor)
 
 
 @dataclass
