@@ -44,6 +44,16 @@ def test_a_task_that_about_fills_the_cache_tries_both_kinds_of_store(body, expec
     assert ("trial with" in tried.compile(x, whole[:, 1:-2]).text("loops")) == cpu_machine("host").has("avx2")
 
 
+@pytest.mark.parametrize("width", [70, 1001])
+def test_rows_that_are_gathered_from_afar(width):
+    """The index of a later row is read for a prefetch."""
+    chosen, x = kernel("x, rows", "return tg.gather_row(x, rows) + 1"), counting(6_000_000 // width, width)
+    for count in 1, 17, 1000:
+        rows = np.random.default_rng(count).integers(len(x), size=count)
+        assert_same(chosen(x, rows), x[rows] + 1)
+    assert "prefetch" in chosen.compile(x, rows).text("loops")
+
+
 STENCIL = """
 for i, j in tg.spmd(tg.cdiv(x.shape[0], 16), tg.cdiv(x.shape[1], 64)):
     t = tg.cast(tg.load(x, [i * 16 - {back}, j * 64 - {back}], [18, 66], pad=7), tg.f32)

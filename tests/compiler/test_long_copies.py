@@ -37,9 +37,3 @@ def test_what_lies_between_the_rows_stays():
     copy(x := counting(40, 1500), whole[:, 1:-2])
     assert_same(whole, np.pad(x, [(0, 0), (1, 2)]))
     assert "copy target" in copy.compile(x, whole[:, 1:-2]).text("loops")
-
-
-def test_rows_that_an_index_chooses():
-    choose, x, rows = kernel("x, rows", "return tg.gather_row(x, rows)"), counting(9, 2000), np.array([8, 0, 1, 2, 2])
-    assert_same(choose(x, rows), x[rows])
-    assert "copy target" in choose.compile(x, rows).text("loops")

@@ -12,7 +12,7 @@ from tegula.ir.sequential import IN_SEQUENCE, add_up, slices, store
 from tegula.types.dtypes import DType
 
 _GROUP = 8  # slices that one statement combines, in registers
-_BAND = 1024  # totals that one block keeps, in the first cache
+_BAND = 512  # the most totals that one block keeps
 _SQUARE = 64
 
 
@@ -45,7 +45,8 @@ def sum_in_sequence(x: Expr, dtype: DType) -> Expr:
         in_bands(ONE, ONE, lambda *_: add_band(x, totals))
     else:
         inner = scalar.maximum(scalar.product(x.shape[across + 1 :]), 1)
-        band = scalar.maximum((_SQUARE if is_turned else _BAND) // inner, 1)
+        half = scalar.clamp(scalar.cdiv(x.shape[across] * inner, 2 * _SQUARE) * _SQUARE, _SQUARE, _BAND)
+        band = scalar.maximum((_SQUARE if is_turned else half) // inner, 1)
         in_bands(x.shape[across], band, lambda *span: add_band(*(slices(y, across, *span) for y in (x, totals))))
     return totals if current().task else current().hold(totals, (IN_SEQUENCE, (x,), {}))
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tegula.ir import arrays, polynomial, scalar
-from tegula.ir.accesses import varies
-from tegula.ir.expr import AXES, ONE, ZERO, Expr, Shape
+from tegula.ir.expr import AXES, ONE, ZERO, Expr
 from tegula.ir.stmt import Stmt
 from tegula.schedule.context import Context
-from tegula.schedule.elements import Elements
 from tegula.schedule.layout import long_axes, step_kind
 from tegula.schedule.nests import Nest
 from tegula.types.dtypes import bool_
@@ -41,7 +39,7 @@ def run_or_copy(nest: Nest) -> None:
         rows = arrays.replaced(rows, down, scalar.select(runs_on, 1, rows[down]))
 
     def copy(*index: Expr) -> None:
-        context.emit(Copy(context.pointer(target, index), _address(context, value, index), size))
+        context.emit(Copy(context.pointer(target, index), context.pointer(value, index), size))
 
     context.branch((size >= _LONG) & context.streams.caches(target), lambda: context.nest(rows, copy), nest.run)
 
@@ -50,8 +48,7 @@ def _is_copy(context: Context, target: Expr, value: Expr, axis: int) -> bool:
     """Tiles stay in the first cache, where plain loops are as fast. A bool is stored as 0 or 1, whatever was read."""
     if value.dtype is bool_ or not target.buffers.isdisjoint(value.buffers):
         return False
-    source = value.args[0] if value.op == "gather" and value.attr != axis and not varies(value.args[1], axis) else value
-    sides = target, source
+    sides = target, value
     if not all(arrays.is_memory(x) and context.unstored.isdisjoint(x.buffers) for x in sides):
         return False
     if any(context.locate(arrays.unview(x)[0]).padded is not None for x in sides):
@@ -60,13 +57,5 @@ def _is_copy(context: Context, target: Expr, value: Expr, axis: int) -> bool:
 
 
 def _step(context: Context, x: Expr, axis: int) -> Expr:
-    """The bytes of a step along an axis, or 0 if they vary."""
-    if not arrays.is_memory(x):
-        return ZERO
+    """The bytes of a step along an axis."""
     return polynomial.coefficient(context.address(x, AXES[: len(x.shape)])[1], AXES[axis]) or ZERO
-
-
-def _address(context: Context, value: Expr, index: Shape) -> Expr:
-    if value.op == "gather":
-        value, index = value.args[0], arrays.replaced(index, value.attr, Elements(context).value(value.args[1], index))
-    return context.pointer(value, index)

@@ -19,6 +19,7 @@ from tegula.types import limits
 from tegula.types.dtypes import DType, bool_, i32, i64, integer, u8
 
 _AHEAD = 4096  # bytes by which a prefetch leads
+_LONGEST_PITCH = 1 << 15
 _HALF = LINE // 2  # bytes. Where the last cache is nearly full, AMD's cores move whole lines up to a quarter slower
 
 LANE = Var("@lane", lo=0, hi=1024)
@@ -218,7 +219,7 @@ class Elements:
         def dense() -> list[Expr]:
             masked = memory.padded is None or self.zeroed
             if self.reads_on and source.buffers & context.streams.inputs:
-                self._prefetch(memory.base, first, self.width * dtype.size)
+                self._prefetch(memory.base, first + _AHEAD, self.width * dtype.size)
             if self.is_light and memory.padded is None and self._spans_lines(dtype):
                 var = Var("v", dtype, loops.vector(self.width))
                 context.emit(OrderedRead(var, memory.base, first, piece=_HALF))
@@ -243,7 +244,7 @@ class Elements:
         if not any(gap is not None and abs(gap) < LINE for gap in gaps):
             self._prefetched.append((base, offset))
             for line in range(0, size, LINE):
-                self.context.emit(loops.Prefetch(base, offset + line + _AHEAD))
+                self.context.emit(loops.Prefetch(base, offset + line))
 
     def _short_step(self, offset: Expr, dtype: DType) -> int | None:
         """The elements from lane to lane, if they are so few that it pays to load those between as well."""
@@ -256,8 +257,9 @@ class Elements:
     def _every(self, step: int, source: Expr, first: Expr, places: Sequence[int] = (0,)) -> list[Expr]:
         """Loads from the lowest element that is wanted to the highest, and picks the lanes' own at each place."""
         context, dtype, base, width = self.context, source.dtype, self.context.locate(source).base, self.width
-        if step > 0 and self.reads_on and source.buffers & context.streams.inputs:
-            self._prefetch(base, first, width * step * dtype.size)
+        if self.reads_on and source.buffers & context.streams.inputs:
+            lead = const(_AHEAD) if step > 0 else _backward_lead(context.locate(source).strides)
+            self._prefetch(base, first + lead, width * abs(step) * dtype.size)
         behind, reach = (width - 1) * max(-step, 0), (width - 1) * abs(step) + places[-1]
         picked: dict[int, Expr] = {}
         for start in (min(start, reach + 1 - width) for start in range(0, reach + 1, width)):
@@ -335,6 +337,12 @@ class Elements:
             context.emit(loops.Spread(memory.base, first, step, value))
         else:
             context.write(memory.base, loops.splat(self._spread(offset, i64), self.width), value, self.count)
+
+
+def _backward_lead(strides: Shape) -> Expr:
+    """A sweep that runs backwards along each row asks for the same columns of a later row, unless rows are long."""
+    pitch = strides[-2] if strides[1:] else ZERO
+    return scalar.select((pitch > 0) & (pitch <= _LONGEST_PITCH), scalar.maximum(pitch, _AHEAD), -_AHEAD)
 
 
 def _is_repeat(position: Shape) -> bool:

@@ -1,20 +1,22 @@
-"""Prefetches the rows that later steps of a loop will look up through a table of indices.
+"""Prefetches the rows that later steps of a loop, or of a sweep, will look up through a table of indices.
 
 for k in range(n): total += table[ids[k]]    also asks for    table[ids[k + 16]]
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tegula.ir import arrays, loops, pointwise, polynomial, scalar
-from tegula.ir.expr import ZERO, Expr, nodes
+from tegula.ir.accesses import varies
+from tegula.ir.expr import ZERO, Expr, Shape, const, nodes
 from tegula.ir.stmt import Let, Loop, defined
 from tegula.schedule.context import Context
 from tegula.schedule.elements import Elements
-from tegula.schedule.layout import LINE, is_contiguous
+from tegula.schedule.layout import LINE, is_contiguous, operands_of
 
 _AHEAD = 16  # steps
+_LEAD = 4096  # bytes, in a sweep
 _LONGEST_ROW = 2048  # bytes, past which the processor finds the stream by itself
 _CACHED = 1 << 20  # bytes of a table that needs no help
 
@@ -31,6 +33,24 @@ def prefetch_lookups(context: Context, loop: Loop, stmt: Let) -> None:
     for row in _rows(context, loop, stmt.var):
         ahead = arrays.substitute(row, {stmt.var: Elements(context).value(clamped, ())})
         _prefetch_row(context, ahead)
+
+
+def far_gathers(context: Context, values: Sequence[Expr], axis: int) -> list[Expr]:
+    """The operands of a sweep along `axis` that gather whole rows of a tensor that the caches do not hold."""
+    gathers = (x for x in operands_of(values) if x.op == "gather" and x.attr != axis and arrays.is_memory(x.args[0]))
+    far = (x for x in gathers if x.args[0].buffers & context.streams.inputs and not varies(x.args[1], axis))
+    return [x for x in far if is_contiguous(x.args[0], axis, context.assumptions)]
+
+
+def prefetch_later_row(context: Context, gather: Expr, index: Shape, axis: int, width: int) -> None:
+    """While a sweep reads `width` elements at `index`, asks for the same columns of a row that comes soon."""
+    (source, positions), down, size = gather.args, gather.attr, gather.dtype.size
+    rows = scalar.cdiv(const(_LEAD), scalar.maximum(gather.shape[axis] * size, 1))
+    later = arrays.replaced(index, down, scalar.minimum(index[down] + rows, gather.shape[down] - 1))
+    position = Elements(context).value(positions, later)
+    base, offset = context.address(source, arrays.replaced(later, down, position))
+    for line in range(0, width * size, LINE):
+        context.emit(loops.Prefetch(base, offset + line))
 
 
 def _prefetch_row(context: Context, row: Expr) -> None:

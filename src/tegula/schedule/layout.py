@@ -170,10 +170,15 @@ def agreed_axis(operands: Sequence[Expr], assumptions: Assumptions, target: Expr
 
 
 def memory_views(exprs: Sequence[Expr]) -> list[Expr]:
-    """The views of memory that are read whole: through elementwise operations and reductions alone."""
+    """The views of memory that are read whole."""
+    return list(filter(arrays.is_memory, operands_of(exprs)))
+
+
+def operands_of(exprs: Sequence[Expr]) -> list[Expr]:
+    """All that is read whole: through elementwise operations and reductions alone."""
     found, waiting = dict.fromkeys(exprs), list(exprs)
     while waiting:
         if (x := waiting.pop()).op == "reduce" or scalar.is_elementwise(x):
             waiting += (arg for arg in x.args if arg not in found)
             found.update(dict.fromkeys(x.args))
-    return list(filter(arrays.is_memory, found))
+    return list(found)

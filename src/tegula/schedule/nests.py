@@ -9,11 +9,12 @@ from typing import NamedTuple
 from tegula.ir import arrays, loops, pointwise, polynomial, scalar, semantics
 from tegula.ir.accesses import Role, contains, everywhere, reached, varies
 from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
-from tegula.ir.repeats import division
+from tegula.ir.repeats import division, parts_of
 from tegula.schedule.coalescing import coalesced
 from tegula.schedule.context import Context, outer_count
 from tegula.schedule.elements import LANE, Elements, prefetch
 from tegula.schedule.fields import Fields, fields_among
+from tegula.schedule.indirection import far_gathers, prefetch_later_row
 from tegula.schedule.layout import FEW, LINE, is_contiguous, is_short_step, long_axes, memory_views, step_kind
 
 Totals = Sequence[Expr]
@@ -74,6 +75,7 @@ class Nest:
         parts = list(nodes([output.value for output in self.outputs]))
         indices = (part.args[1] for part in parts if part.op == "gather" and part.shape == self.shape)
         scalars = set(nodes(x for x in indices if self.axis is not None and not varies(x, self.axis)))
+        scalars.update(filter(division, nodes(x for x in parts if x.op == "cast" and parts_of(x))))  # never computed
         return max((x.dtype.size for x in parts if x.shape and x.op != "fill" and x not in scalars), default=4)
 
     def _fits_register(self, axis: int) -> bool:
@@ -243,6 +245,10 @@ class Nest:
 
         for view in self.ahead:
             self.context.branch(self.context.streams.caches(view), functools.partial(lines, view))
+        if self.context.streams.inputs and self.shape == self.outputs[0].swept.shape:
+            for gather in far_gathers(self.context, [output.swept for output in self.outputs], axis):
+                if gather.shape == self.shape:
+                    prefetch_later_row(self.context, gather, arrays.replaced(index, axis, start), axis, width)
 
     def _may_straighten(self, axis: int, wide: int) -> bool:
         machine, size = self.context.machine, self.shape[axis]

@@ -17,7 +17,6 @@ from tegula.schedule.machine import Machine
 from tegula.types.dtypes import f64
 
 _CROWDED = 20 * 2.0**20  # bytes, past which the last cache may not hold a task, if it is small or others use it too
-_LAST_CACHE = 2.0**25  # bytes, past which inputs come from memory
 _CACHES = 40 * 2.0**20  # bytes, up to which what a task has stored may still be there for the next
 _FILLED = 92 * 2.0**20  # the same for a task that only stores, which the caches absorb for longer
 _LARGE = 2.0**22  # bytes of a tensor that is worth the trouble
@@ -78,7 +77,7 @@ def streams_of(
     tensors = sorted((var for var in needed([task]) if isinstance(var, Buffer)), key=lambda var: var.order)
     known = {tensor: total for tensor in tensors if assumptions.knows(total := size(tensor, _distinct(tensor)))}
     total = sum(known.values(), const(0, f64)) * ranks
-    if not assumptions.decide(total > (_CROWDED if ranks == 1 else _LAST_CACHE)):
+    if not assumptions.decide(total > _CROWDED):
         return Streams()
     stmts = list(walk(task.body.body))
     if machine.lanes < 16 and any(isinstance(stmt, Place) for stmt in stmts):
@@ -86,11 +85,10 @@ def streams_of(
     amounts.name(stmts)
     uses = ([stmt.value] if isinstance(stmt, Store) else stmt.uses for stmt in stmts if not isinstance(stmt, Invoke))
     read = {x for each in uses for use in each for x in use.buffers}
-    large = frozenset(tensor for tensor in known if tensor in read and assumptions.decide(known[tensor] >= _LARGE))
-    inputs = large if large and assumptions.decide(total > _LAST_CACHE) else frozenset()
+    inputs = frozenset(tensor for tensor in known if tensor in read and assumptions.decide(known[tensor] >= _LARGE))
     if not machine.has("avx2") or not all(isinstance(stmt, _PLAIN) for stmt in stmts):
         return Streams(inputs)
-    is_certain = assumptions.decide(total > (_CACHES if large else _FILLED))
+    is_certain = assumptions.decide(total > (_CACHES if inputs else _FILLED))
     if not is_certain and ranks > 1:  # whose times are mostly those of the slowest
         return Streams(inputs)
     outputs: set[Buffer] = set()
