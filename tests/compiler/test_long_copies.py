@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from kernel_tools import assert_same, check_against_numpy, kernel
 
-SHAPES = (1, 5000), (3, 1023), (3, 1024), (40, 300), (0, 5000), (5000, 0), (70, 17_000)
+SHAPES = (1, 5000), (3, 4095), (3, 4096), (40, 300), (0, 5000), (5000, 0), (70, 17_000)
 
 
 def counting(*shape):
@@ -33,7 +33,7 @@ def test_copies_keep_to_their_rows(body, place):
 
 
 def test_what_lies_between_the_rows_stays():
-    copy, whole = kernel("x, out: Mut", "out[...] = x"), np.zeros((40, 1503), np.float32)
-    copy(x := counting(40, 1500), whole[:, 1:-2])
+    copy, whole = kernel("x, out: Mut", "out[...] = x"), np.zeros((40, 5003), np.float32)
+    copy(x := counting(40, 5000), whole[:, 1:-2])
     assert_same(whole, np.pad(x, [(0, 0), (1, 2)]))
     assert "copy target" in copy.compile(x, whole[:, 1:-2]).text("loops")

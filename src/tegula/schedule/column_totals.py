@@ -7,12 +7,14 @@ are instead read side by side from end to end, and its totals are added to the r
 from __future__ import annotations
 
 from tegula.ir import arrays, scalar
-from tegula.ir.expr import ZERO, Expr, Shape
-from tegula.schedule.elements import Elements
-from tegula.schedule.layout import LINE, STREAMS, long_axes
+from tegula.ir.accesses import varies
+from tegula.ir.expr import ZERO, Expr, Shape, const
+from tegula.schedule.elements import LANE, Elements, prefetch
+from tegula.schedule.layout import LINE, STREAMS, long_axes, memory_views
 from tegula.schedule.nests import Nest, Totals
 
 _BAND = 8 << 10  # bytes of short rows, which the first cache holds until all their columns have had a turn
+_CACHED = 1 << 22  # bytes of a tensor
 _NARROW = 4 * LINE  # bytes of a row whose columns take only a turn or two
 
 
@@ -38,7 +40,14 @@ class _InBands(Nest):
     def __init__(self, plain: Nest, along: int, down: int) -> None:
         super().__init__(plain.context, plain.outputs)
         self.down = down
-        self.height = scalar.maximum(_BAND // scalar.maximum(self.shape[along] * self.widest, 1), STREAMS)
+        self.far = [view for view in memory_views([output.swept for output in self.outputs]) if self._is_far(view)]
+        fitting = _BAND // scalar.maximum(self.shape[along] * self.widest, 1)
+        self.height = scalar.maximum(fitting, STREAMS // 2 if self.far else STREAMS)
+
+    def _is_far(self, view: Expr) -> bool:
+        elements = scalar.product(arrays.unview(view)[0].shape)
+        is_large = self.context.assumptions.decide(elements > _CACHED // view.dtype.size)
+        return bool(is_large) and varies(view, self.down)
 
     def _within_lanes(self, outer: Shape) -> None:
         context, rows = self.context, self.shape[self.down]
@@ -57,10 +66,17 @@ class _InBands(Nest):
         self._along(outer, (), clear)
         self._nest([axis for axis in self.reduced if axis != self.down], outer, (), bands)
 
+    def _fetch_next_band(self, elements: Elements, index: Shape) -> None:
+        """A core that reads several rows side by side is slow to foresee them."""
+        for view in self.far if elements.count is None else ():
+            for lane in range(0, elements.width, LINE // view.dtype.size):
+                prefetch(self.context, view, tuple(arrays.substitute(i, {LANE: const(lane)}) for i in index))
+
     def _band(self, start: Shape, rows: Expr) -> None:
         def columns(elements: Elements, index: Shape, _: Totals) -> None:
             def row(r: Expr, *totals: Expr) -> Totals:
                 own = Elements(self.context, elements.width, elements.count)
+                self._fetch_next_band(elements, arrays.replaced(index, self.down, index[self.down] + r + rows))
                 return self._step(own, arrays.replaced(index, self.down, index[self.down] + r), totals, masked=False)
 
             totals = self.context.loop(rows, row, self._identities(elements.width))

@@ -79,7 +79,7 @@ class _Kernel:
         elif packs:
             most = const(_CHUNK)
         else:  # a few long rows side by side, or as many short ones as the first cache holds
-            least = STREAMS * (1 + (self.height > 1)) // words.product.group
+            least = (STREAMS if self.height > 1 else STREAMS // 2) // words.product.group
             most = scalar.clamp(_STREAMED_WORDS // scalar.maximum(b.shape[1], 1), least, _CHUNK)
         self.chunks = scalar.maximum(scalar.cdiv(self.count, most), 1)
         even = scalar.minimum(round_up(scalar.cdiv(self.count, self.chunks), words.lanes), most)

@@ -28,7 +28,7 @@ _THRESHOLDS = {
     "passes.tiny_products": {"_MANY": 4},
     "passes.updates": {"_WIDE": 32, "NEAR": 32},
     "passes.upright": {"_SMALL": 0, "_SHORTEST_ROW": 2},
-    "schedule.column_totals": {"_BAND": 64, "_NARROW": 16},
+    "schedule.column_totals": {"_BAND": 64, "_NARROW": 16, "_CACHED": 2048},
     "schedule.context": {"_LARGEST_IN_ARENA": 4096},
     "schedule.copies": {"_LONG": 24},
     "schedule.indirection": {"_CACHED": 0},
