@@ -22,7 +22,7 @@ from benchmarks.catalogue_inputs import SETTINGS, Inputs
 from benchmarks.catalogue_rows import BORROWED, ROWS, VARIED, Row
 from benchmarks.contest import Contest, Goal, Outcome, Probe, attempt, check, timed
 
-ROUNDS, MANY_ROUNDS = 3, 21
+ROUNDS, MANY_ROUNDS = 3, 15
 CLOSE = 1.2
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 1e-2}
 SCOPE = {
@@ -130,7 +130,7 @@ def main() -> int:
     parser.add_argument("--save", type=Path, metavar="FILE", help="keep the rows as JSON, for benchmarks.report")
     args = parser.parse_args()
     be_fair_to_peers()
-    contest.PAUSE, contest.TURN = 0.012, 0.008  # there are hundreds of rows
+    contest.PAUSE, contest.TURN = 0.012, 0.025  # there are hundreds of rows
     machine, rows = f"{description()}, median of {ROUNDS} or {MANY_ROUNDS}", list[records.Record]()
     for name, measure in cases():
         if not args.words or any(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", name) for word in args.words):

@@ -17,7 +17,7 @@ Probe = Callable[[], float]
 """Takes one measurement, in seconds."""
 
 CORES = sorted(os.sched_getaffinity(0))
-PAUSE = 0.1  # lets one pool's threads stop spinning before the next contender starts
+PAUSE = 0.1  # seconds, at least
 TURN = 0.15  # seconds of repeated calls in one measurement
 HOPELESS = 4  # a peer this many times slower than the best gets no further turns
 NEAR_FLOOR = 0.9
@@ -67,7 +67,7 @@ class Contest:
             fastest = min((each for peer in self.peers.values() for each in times[peer]), default=math.inf)
             for probe, own in times.items():
                 if turn < 2 or probe not in self.peers.values() or min(own) <= HOPELESS * fastest:
-                    time.sleep(PAUSE)
+                    pause()
                     own.append(probe())
         peers = {name: summary(times[probe]) for name, probe in self.peers.items()}
         floor = max((summary(times[probe]) for probe in self.floors), default=0)
@@ -94,6 +94,15 @@ class Outcome:
 
 Cases = Iterator[tuple[str, Callable[[], Contest]]]
 """Names, each with a function that makes the inputs, checks the results and returns the contest."""
+
+
+def pause() -> None:
+    """Lets one pool's threads stop spinning before the next contender starts. OpenBLAS's take a tenth of a second."""
+    for _ in range(20):
+        start = time.process_time()
+        time.sleep(PAUSE)
+        if time.process_time() - start < PAUSE / 2:
+            return
 
 
 def timed(function: Callable[..., object], *args: object, per: int = 1) -> Probe:
