@@ -34,7 +34,7 @@ class Elements:
 
     def __init__(self, context: Context, width: int = 0, count: Expr | None = None, zeroed: bool = False) -> None:
         self.reads_on = False  # whether the loop goes on for long through the same memory
-        self.is_light = False  # whether it does little but wait for that memory
+        self.is_light = False  # whether it does little but move that memory
         self.context, self.width, self.zeroed = context, width, zeroed
         self.count = None if count is None or count.lo >= width else count
         self.known: dict[tuple[Expr, Shape], Expr] = {}
@@ -239,12 +239,16 @@ class Elements:
         return self.count is None and dtype is not bool_ and self.width * dtype.size > LINE
 
     def _prefetch(self, base: Expr, offset: Expr, size: int) -> None:
-        """Once for reads that are all but the same."""
+        """Once for reads that are all but the same. A light sweep into the caches runs far enough ahead by itself."""
+
+        def lines() -> None:
+            for line in range(0, size, LINE):
+                self.context.emit(loops.Prefetch(base, offset + line))
+
         gaps = ((offset - other).value for place, other in self._prefetched if place is base)
         if not any(gap is not None and abs(gap) < LINE for gap in gaps):
             self._prefetched.append((base, offset))
-            for line in range(0, size, LINE):
-                self.context.emit(loops.Prefetch(base, offset + line))
+            self.context.branch(self.context.streams.bypass if self.is_light else TRUE, lines)
 
     def _short_step(self, offset: Expr, dtype: DType) -> int | None:
         """The elements from lane to lane, if they are so few that it pays to load those between as well."""

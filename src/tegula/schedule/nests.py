@@ -23,7 +23,7 @@ Step = Callable[[Elements, Shape, Totals], Totals | None]
 _COSTLY = 16  # instructions for each register, past which empty lanes are dear even in few rows
 _LIGHT = 4  # instructions for each register
 _MANY_ROWS = 1024
-_LONG_ROW = 255  # elements, past which it pays to prefetch along a row
+_LONG_ROW = 191  # elements, past which it pays to prefetch along a row
 _MOST_MASKED = 64  # lanes
 
 
@@ -203,6 +203,7 @@ class Nest:
         if target is None or self.reductions or any(map(division, nodes([out.value for out in self.outputs]))):
             return self._stretch(index, axis, ZERO, size, wide, totals, body)
         head = scalar.minimum(-context.pointer(target, index) % LINE // target.dtype.size, size)
+        head = scalar.select(context.streams.bypass, head, 0)
 
         def part(k: Expr) -> None:
             """What comes before the first whole cache line, and then the rest."""
@@ -210,6 +211,9 @@ class Nest:
             self._stretch(index, axis, context.let(k * head), length, wide, (), body)
 
         return context.loop(2, part)
+
+    def _is_light(self) -> bool:
+        return not (self.strided or self.reductions) and work([output.value for output in self.outputs]) <= _LIGHT
 
     def _stretch(
         self, index: Shape, axis: int, first: Expr, size: Expr, wide: int, totals: Totals, body: Step
@@ -220,9 +224,8 @@ class Nest:
         def unrolled(i: Expr, *carried: Expr) -> Totals | None:
             self._prefetch(index, axis, first + i * wide, wide)
             elements = Elements(context, wide)
-            elements.is_light = not self.strided and work([output.value for output in self.outputs]) <= _LIGHT
-            if context.streams.inputs and not elements.is_light:  # which runs far enough ahead by itself
-                elements.reads_on = not context.assumptions.at_most(size, _LONG_ROW)
+            elements.is_light = self._is_light()
+            elements.reads_on = bool(context.streams.inputs) and not context.assumptions.at_most(size, _LONG_ROW)
             return body(elements, arrays.replaced(index, axis, first + i * wide + LANE), carried)
 
         def single(i: Expr, *carried: Expr) -> Totals | None:

@@ -20,7 +20,8 @@ _CROWDED = 20 * 2.0**20  # bytes, past which the last cache may not hold a task,
 _CACHES = 40 * 2.0**20  # bytes, up to which what a task has stored may still be there for the next
 _FILLED = 92 * 2.0**20  # the same for a task that only stores, which the caches absorb for longer
 _LARGE = 2.0**22  # bytes of a tensor that is worth the trouble
-_SHORTEST_ROW = 1024.0  # bytes. The lines at the ends of a row that is stored have to be read all the same
+_SHORTEST_ROW = 512  # bytes of a row that is stored
+_LONG_ROW = 2048  # bytes, from which it matters little that the lines at a row's ends have to be read all the same
 _PLAIN = Let, Store, Check, If, Loop, Place, Invoke
 
 
@@ -67,7 +68,7 @@ def streams_of(
 ) -> Streams:
     """`sizes` has the values of the host's scalars. The `ranks` do the same work, and may share the caches.
 
-    Where the task's size leaves it in doubt whether to bypass the caches, that is left to `tried`.
+    Where the sizes leave it in doubt whether to bypass the caches, that is left to `tried`.
     """
     amounts = Amounts(task, sizes)
 
@@ -88,16 +89,18 @@ def streams_of(
     inputs = frozenset(tensor for tensor in known if tensor in read and assumptions.decide(known[tensor] >= _LARGE))
     if not machine.has("avx2") or not all(isinstance(stmt, _PLAIN) for stmt in stmts):
         return Streams(inputs)
-    is_certain = assumptions.decide(total > (_CACHES if inputs else _FILLED))
-    if not is_certain and ranks > 1:  # whose times are mostly those of the slowest
-        return Streams(inputs)
     outputs: set[Buffer] = set()
+    is_certain = total > (_CACHES if inputs else _FILLED)
     stores = ((x.target, counts) for x, counts in repeated(task.body.body, task.counts) if isinstance(x, Store))
     for target, counts in stores:
-        is_long = (size(target, target.shape[-1:]) >= _SHORTEST_ROW) & (size(target, target.shape + counts) >= _LARGE)
+        row = amounts.first(scalar.product(target.shape[-1:])) * target.dtype.size
+        is_long = (row >= _SHORTEST_ROW) & (size(target, target.shape + counts) >= _LARGE)
         if target.buffers <= known.keys() - read and assumptions.decide(is_long):
             outputs |= target.buffers
-    return Streams(inputs, frozenset(outputs), TRUE if is_certain else tried)
+            is_certain &= (row >= _LONG_ROW) | scalar.eq(row % LINE, 0)
+    if not outputs or assumptions.decide(is_certain):
+        return Streams(inputs, frozenset(outputs))
+    return Streams(inputs, frozenset(outputs), tried) if ranks == 1 else Streams(inputs)  # ranks wait for each other
 
 
 def _distinct(tensor: Buffer) -> Shape:

@@ -38,8 +38,8 @@ _THRESHOLDS = {
     "schedule.nests": {"_MANY_ROWS": 4, "_LONG_ROW": 16},
     "schedule.recurrences": {"_LONG_ROW": 16},
     "schedule.row_totals": {"_MANY": 2, "_LIGHT": 40},
-    "schedule.streaming": dict.fromkeys(["_CROWDED", "_LARGE", "_SHORTEST_ROW"], 64.0)
-    | dict.fromkeys(["_CACHES", "_FILLED"], 4096.0),
+    "schedule.streaming": dict.fromkeys(["_CROWDED", "_LARGE", "_SHORTEST_ROW", "_LONG_ROW"], 64)
+    | dict.fromkeys(["_CACHES", "_FILLED"], 512),
     "schedule.updates": {"_BATCH": 48, "NEAR": 32},
 }
 
