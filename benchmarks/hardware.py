@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-PYTEST = "-m", "pytest", "--gpu", "--tb=short", "-rE", "-p", "no:cacheprovider", "--continue-on-collection-errors"
+PYTEST = "-m", "pytest", "--gpu", "--full", "--tb=short", "-rE", "-p", "no:cacheprovider"
+PYTEST += ("--continue-on-collection-errors",)
 PYTEST += "-o", "faulthandler_timeout=40", "-o", "faulthandler_exit_on_timeout=true"  # a kernel may never end
 WORKERS = min(len(os.sched_getaffinity(0)), 16)
 MOST_FAILURES = 12  # of a part, that are named in the end

@@ -1,7 +1,9 @@
 """Fixtures for every test: a cache of their own, the targets, and functions made from text."""
 
+import collections
 import gc
 import importlib.util
+import math
 import sys
 import textwrap
 import zlib
@@ -13,30 +15,54 @@ import tegula as tg
 
 sys.path.append(str(Path(__file__).parent / "cuda"))
 
+ASSEMBLED = 16  # tests, of which one has its kernels assembled
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on this machine's GPU, in place of the emulated one")
     parser.addoption("--calls", type=int, default=10_000, help="how many calls must leak nothing")
     parser.addoption("--every-dtype", action="store_true", help="compile each operator for all of its dtypes")
-    parser.addoption("--no-ptxas", action="store_true", help="do not assemble each kernel for sm_80 and sm_90")
+    parser.addoption("--full", action="store_true", help="run every case of each test, and assemble every GPU kernel")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on the cuda target; given to each test that does")
     config.addinivalue_line("markers", "unusual_dtype: without --every-dtype, only the interpreter runs it")
+    config.addinivalue_line("markers", "sampled(n): without --full, a compiled target runs one in n of its cases")
     if config.option.gpu:
         config.pluginmanager.import_plugin("real_gpu")
+
+
+def target_of(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("target", parameters.get("jit"))
+
+
+def shuffled(text):
+    return zlib.crc32(text.encode())
+
+
+def beyond_the_sample(items):
+    """The sample is always the same. The interpreter runs every case, and the GPU runs other ones than the CPU."""
+    groups = collections.defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("sampled")) and target_of(item) != "interpret":
+            groups[item.function, target_of(item), *mark.args].append(item)
+    for (_, target, share), cases in groups.items():
+        cases.sort(key=lambda item, target=target: shuffled(item.name.replace(str(target), "")))
+        yield from cases[:: -1 if target == "cuda" else 1][math.ceil(len(cases) / share) :]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     left_out = set()
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if "gpu" in item.fixturenames or "cuda" in (parameters.get("target"), parameters.get("jit")):
+        if "gpu" in item.fixturenames or target_of(item) == "cuda":
             item.add_marker("gpu")
-        if item.get_closest_marker("unusual_dtype") and parameters["target"] != "interpret":
+        if item.get_closest_marker("unusual_dtype") and target_of(item) != "interpret":
             left_out |= set() if config.option.every_dtype else {item}
+    if not config.option.full:
+        left_out |= set(beyond_the_sample(item for item in items if item not in left_out))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 
@@ -67,21 +93,22 @@ def isolated_environment(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session")
-def ledger():
+@pytest.fixture(autouse=True)
+def assembled(request):
+    """Each kernel that a test compiles for any GPU must assemble for both sm_80 and sm_90, with no spill.
+
+    Without `--full`, that is checked for the GPU's own tests and for a sample of the others.
+    """
+    options, test = request.config.option, request.node
+    is_checked = options.full or test.path.parent.name == "cuda" or shuffled(test.name) % ASSEMBLED == 0
+    if options.gpu or sys.platform != "linux" or not is_checked:
+        yield
+        return
     import assembler
 
     with pytest.MonkeyPatch.context() as patch:
-        yield assembler.Ledger(patch)
-
-
-@pytest.fixture(autouse=True)
-def assembled(request):
-    """Each kernel that a test compiles for any GPU must assemble for both sm_80 and sm_90, with no spill."""
-    options = request.config.option
-    ledger = None if options.gpu or options.no_ptxas or sys.platform != "linux" else request.getfixturevalue("ledger")
-    yield
-    if ledger:
+        ledger = assembler.Ledger(patch)
+        yield
         ledger.settle()
 
 
@@ -92,7 +119,7 @@ def gpu(request, monkeypatch):
     It gives the fake driver, or `None` with `--gpu`.
     """
     real = request.config.pluginmanager.get_plugin("real_gpu")
-    if zlib.crc32(request.node.nodeid.encode()) & 1 or (real and not real.runs_all_of_sm_80()):
+    if shuffled(request.node.nodeid) & 1 or (real and not real.runs_all_of_sm_80()):
         monkeypatch.delenv("TEGULA_CUDA_ARCH")
     yield None if real else pytest.importorskip("fake_driver").install()
     tg.synchronize()  # a failure that the test has not seen must not reach the next one

@@ -38,6 +38,7 @@ MOVES = [
 ]
 
 
+@pytest.mark.sampled(3)
 @over(ALL, tg.bool, tg.u64, tg.bf16, tg.f8e5m2)
 def test_moving_changes_no_value(compare, dtype):
     compare(MOVES, sample(dtype), np.random.default_rng(0).integers(0, 5, SHAPE), signed_zeros=True)

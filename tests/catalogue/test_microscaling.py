@@ -82,6 +82,7 @@ USUAL = {(BF16, tg.f8e4m3fn): 96, (np.float32, tg.f8e4m3fn): 71, (np.float16, tg
 USUAL |= {(BF16, tg.f4e2m1x2): 96, (np.float16, tg.f4e2m1x2): 70, (np.float32, tg.f4e2m1x2): 96}
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("source", "dtype", "columns"), combinations(SOURCES, FORMATS, USUAL))
 @pytest.mark.parametrize("algorithm", ["ocp", "nv"])
 def test_tensors_on_both_axes(jit, source, dtype, columns, algorithm):
@@ -155,6 +156,7 @@ def assert_product(got, a, b, start=0):
 PRODUCTS = {(tg.f8e4m3fn, tg.f8e4m3fn): 35, (tg.f8e5m2, tg.f4e2m1x2): 1, (tg.f4e2m1x2, tg.f4e2m1x2): 5}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("left", "right", "rows"), combinations(FORMATS, FORMATS, PRODUCTS))
 def test_products_of_tensors(jit, left, right, rows):
     def multiply(a, b, bias):

@@ -36,6 +36,7 @@ def check_layers(function, rows):
         np.testing.assert_array_equal(got, x[:, : w.shape[1]] @ w.T)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("rows", [1, 3, 17, 40])
 def test_layers(jit, rows):
     check_layers(jit(layers), rows)

@@ -36,6 +36,7 @@ def check(seed, jit, module_from):
     return expected
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(24))
 def test_random_protocols(seed, jit, module_from):
     check(seed, jit, module_from)

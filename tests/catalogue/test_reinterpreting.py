@@ -269,6 +269,7 @@ def test_refusals(jit, function, x, error, text):
         jit(function)(x)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(4))
 def test_random_slices_of_nibbles_are_copied(jit, seed):
     rng = np.random.default_rng(seed)

@@ -25,6 +25,7 @@ def coefficients(shape, dtype=np.int32):
     return (rng.integers(-9, 9, shape) * 2 + 1).astype(dtype), rng.integers(-9, 9, shape).astype(dtype)
 
 
+@pytest.mark.sampled(2)
 @over(ALL, *NUMERIC, tg.bool)
 def test_cumsum_of_every_dtype(jit, dtype):
     x = sample(dtype)

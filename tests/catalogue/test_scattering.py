@@ -38,6 +38,7 @@ def addable(dtype, seed, shape):
         return np.where(np.abs(x) < 100, np.round(x), x * np.inf).astype(x.dtype) if dtype.is_float else x
 
 
+@pytest.mark.sampled(2)
 @over(ALL, tg.bool, tg.i8, tg.bf16, tg.f32, tg.u64)
 def test_scatter_keeps_the_last_duplicate(jit, dtype):
     @jit
@@ -65,6 +66,7 @@ def test_scatter_broadcasts_and_makes_one_hot_tiles(jit):
     assert_same(got, np.where(np.isin(np.arange(6), labels), x[:, :1], x))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("atomic", COMBINE)
 def test_rows_of_every_rank(jit, atomic):
     @jit
@@ -129,6 +131,7 @@ def test_stretching_rows_take_the_length_of_their_source(jit):
     assert out.tolist() == [1, 0, 2, 0, 3]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [*NUMERIC, tg.bool], ids=str)
 def test_atomics_of_every_dtype_between_blocks(jit, dtype):
     @jit

@@ -29,6 +29,7 @@ def assert_pair(got, expected):
         assert_same(*pair, signed_zeros=True)
 
 
+@pytest.mark.sampled(2)
 @over(ALL, *NUMERIC, tg.bool, tg.f8e5m2)
 def test_every_dtype_in_both_directions(jit, dtype):
     @jit
@@ -137,6 +138,7 @@ def test_segments_whose_lengths_only_a_block_knows(jit):
         assert top.tolist() == [*order, -1, -1][:2]
 
 
+@pytest.mark.sampled(3)
 @over(ALL, tg.f32, tg.u64)
 @pytest.mark.parametrize("on_tiles", [False, True])
 def test_sort32_and_mrgsort_make_a_whole_sort(jit, dtype, on_tiles):

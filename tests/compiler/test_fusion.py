@@ -11,6 +11,7 @@ import tegula as tg
 SQUARES = [(whole_numbers(n, n), whole_numbers(n, n, seed=1)) for n in (200, 37)]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "body",
     [
@@ -95,6 +96,7 @@ def test_items_of_a_list_may_be_one_tensor(body):
     check_against_numpy("ws: MutList, order", body, [(tensors, np.array([0, 3, 2, 1], np.int32))])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "body",
     [

@@ -33,6 +33,7 @@ ON_TRANSPOSED = [
 ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("body", ON_TRANSPOSED)
 def test_transposed_tensors(body):
     calls = [[whole_numbers(*shape, seed=seed) for seed in range(3)] for shape in SIZES[2:]]
@@ -61,6 +62,7 @@ def test_a_stepped_store_touches_nothing_between(step, dtype, arch):
         assert_same(out.base, stepped(step)(x).base)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ARCHS[:3])
 @pytest.mark.parametrize("columns", [2, 3])
 def test_tiny_rows(columns, arch):

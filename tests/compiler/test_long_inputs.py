@@ -5,6 +5,7 @@ import pytest
 from kernel_tools import assert_same, check_against_numpy, kernel, whole_numbers
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint8, np.int16, np.uint16])
 @pytest.mark.parametrize("shape", [(70_001,), (2, 3 << 15)])
 def test_sorting_by_counting_is_stable(shape, dtype):

@@ -58,6 +58,7 @@ def test_the_fence_stops_a_read():
         in_child(lambda: (faulthandler.disable(), np.lib.stride_tricks.as_strided(x, (6,)).copy()))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
 def test_sweeps(dtype, arch):
@@ -67,6 +68,7 @@ def test_sweeps(dtype, arch):
     check_fenced("x: Mut, y", body, calls, arch)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "body",
     [
@@ -83,6 +85,7 @@ def test_mixed_layouts(body):
     check_fenced("x: Mut, y", body, calls)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("dtype", [tg.f32, tg.bf16, tg.i8], ids=str)
 def test_products(dtype, arch):

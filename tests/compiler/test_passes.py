@@ -48,6 +48,7 @@ def after_each_pass(source, arguments, machine=MACHINE):
     return outcomes
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", range(200, 400, 10))
 def test_random_programs_after_each_pass(seed):
     program = next(each for each in map(generate, itertools.count(seed)) if each.expected().is_exact)

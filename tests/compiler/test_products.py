@@ -45,6 +45,7 @@ def check_path(path, dtype, arch):
         assert np.array_equal(product(a, b), expected(a, b))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("dtype", [tg.f32, tg.bf16, tg.i8], ids=str)
 @pytest.mark.parametrize("arch", ARCHS)
@@ -52,6 +53,7 @@ def test_each_path(arch, dtype, path):
     check_path(path, dtype, arch)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("path", ["few rows, along", "some rows, across", "packed and transposed"])
 @pytest.mark.parametrize("dtype", [tg.f64, tg.f16, tg.f8e4m3fn, tg.u8, tg.i16, tg.i32, tg.i64], ids=str)
 def test_other_dtypes(dtype, path):
@@ -65,6 +67,7 @@ def test_negative_stepped_and_zero_strides(view, rows):
     assert_same(kernel("a, b", "return a @ b")(a, b), expected(a, b))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("dtype", [tg.f32, tg.bf16], ids=str)
 def test_what_lies_past_the_edge_stays_out(dtype, path):

@@ -109,6 +109,7 @@ TILE_BODIES = [
 ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("body", "is_interleaved"), TILE_BODIES)
 def test_narrow_tiles_by_rows(body, is_interleaved, monkeypatch):
     monkeypatch.setattr(interleaving, "_LARGE", 1)

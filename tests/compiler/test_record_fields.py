@@ -21,6 +21,7 @@ def program(rng, width):
     return f"for _ in tg.spmd(1):\n    shared = {value()}\n{lines}return tg.concat([{joined}], 1)"
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", range(24))
 def test_random_fields(seed):
     rng = random.Random(seed)

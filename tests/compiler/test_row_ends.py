@@ -7,6 +7,7 @@ from kernel_tools import ARCHS, check_against_numpy, kernel, whole_numbers
 LENGTHS = [*range(1, 36), 63, 65, 127, 129, 255, 300]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("dtype", [np.int8, np.int16, np.float32, np.float64])
 def test_only_the_row_is_written(arch, dtype):

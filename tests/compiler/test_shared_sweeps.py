@@ -34,6 +34,7 @@ ON_TENSORS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("body", ON_TENSORS.values(), ids=ON_TENSORS)
 def test_on_tensors(body):
     calls = [[whole_numbers(*shape, seed=seed) for seed in range(3)] for shape in SHAPES]
@@ -93,6 +94,7 @@ for i, j in tg.spmd(tg.cdiv(x.shape[0], 4), tg.cdiv(x.shape[1], 80)):
 """
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ARCHS[:1] + ARCHS[2:])
 @pytest.mark.parametrize(("size", "pad", "dtype"), [("3", 0, np.float32), ("w.shape[0]", 2, np.int16)])
 def test_padded_taps(size, pad, dtype, arch):

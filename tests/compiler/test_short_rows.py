@@ -110,6 +110,7 @@ TOTALS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("body", TOTALS.values(), ids=TOTALS)
 def test_many_rows_are_reduced_side_by_side(body, arch):

@@ -28,6 +28,7 @@ def check(compiled, x, descending):
 DTYPES = [np.float32, np.float64, ml_dtypes.bfloat16, np.float16, np.int8, np.uint32, np.int64, np.uint64]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("number", range(len(DTYPES) + 2))
 def test_rows(number):
     dtype, descending = DTYPES[number % len(DTYPES)], number % 3 == 0

@@ -14,6 +14,7 @@ from tegula.targets.llvm import toolchain
 
 REGISTERS = 1 << 16  # of a multiprocessor
 ADDED_WAIT = "C7517"  # which costs nothing where each product is waited for at once
+_PASSED = set()
 
 
 @functools.cache
@@ -43,7 +44,7 @@ class Ledger:
     """Notes each function that is compiled for a GPU, so that `settle` can check it for both sm_80 and sm_90."""
 
     def __init__(self, patch):
-        self._functions, self._texts, self._passed = [], [], set()
+        self._functions, self._texts = [], []
         generate, assembly = host.generate, toolchain.assembly
 
         def generating(function, machine, *rest):
@@ -69,6 +70,6 @@ class Ledger:
         for (function, own, llvm), machine in itertools.product(functions, map(cuda_machine, ["sm_80", "sm_90"])):
             with building():
                 code = llvm if machine == own else self._generate(function, machine).llvm
-                if (key := hash((code, machine.cpu))) not in self._passed:
+                if (key := hash((code, machine.cpu))) not in _PASSED:
                     check(made.get((code, machine.cpu)) or self._assembly(code, machine))
-                    self._passed.add(key)
+                    _PASSED.add(key)

@@ -45,6 +45,7 @@ def tiled(a, b, out: Mut, BM: tg.Const[int], BN: tg.Const[int], precision: tg.Co
         tg.store(total, [i * BM, j * BN], out)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "dtype", [BF16, np.float16, np.int8, np.uint8, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.float32]
 )
@@ -56,6 +57,7 @@ def test_every_type_and_transposition(on_gpu, dtype):
         np.testing.assert_array_equal(out, exact(a, b))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("tile", [(128, 256), (256, 128), (96, 80), (16, 64), (40, 24), (300, 300), (2, 256)], ids=str)
 def test_tiles_of_any_size(on_gpu, tile):
     a, b, out = numbers(270, 136), numbers(136, 264), np.zeros((270, 264), BF16)
@@ -63,6 +65,7 @@ def test_tiles_of_any_size(on_gpu, tile):
     np.testing.assert_array_equal(out, exact(a, b).astype(BF16))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16, np.int64])
 def test_types_without_tensor_cores(on_gpu, dtype):
     function, a, b = on_gpu(tiled), numbers(132, 70, dtype=dtype), numbers(70, 132, dtype=dtype)
@@ -76,6 +79,7 @@ def test_f32_is_not_rounded_unasked(on_gpu):
     np.testing.assert_array_equal(on_gpu(lambda a, b: a @ b)(x, np.eye(128, dtype=np.float32)), x)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "sizes", [(130, 301, 70), (70, 33, 9), (1, 1000, 50), (3, 777, 40), (90, 600, 2), (20, 9000, 24)], ids=str
 )

@@ -79,6 +79,7 @@ def test_other_products_keep_their_precision(dtype):
     assert "mma" not in text and "cp.async" in text
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(("channels", "rows"), [(128, 128), (64, 128), (80, 96), (256, 64)])
 def test_attention_keeps_its_weights_in_registers(arch, channels, rows):
@@ -101,6 +102,7 @@ ROWS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("case", ROWS)
 def test_rows_are_read_sixteen_bytes_at_a_time(arch, case):
@@ -122,6 +124,7 @@ def test_a_short_middle_axis_is_reduced_within_threads():
     assert "bar.sync" not in ptx_of(unit_sums, tensor(2, 5, 37, dtype=np.float32), arch="sm_90")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_architecture(arch):
     text = ptx_of(kernels.attention, *[tensor(1, 2, 300, 128)] * 3, arch=arch, BM=128)

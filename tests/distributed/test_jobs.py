@@ -70,6 +70,7 @@ def of_five():
     checks.other_collectives_of_any_length(checks.HOST, [7])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
 def test_a_job(ranks, mpiexec, monkeypatch):
     """Every rank compiles all that it runs, so the jobs share the checks out."""

@@ -59,6 +59,7 @@ def smol_session(smol):
     return llama.Session(smol[0].weights(F32), 512)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("text", PROMPTS, ids=["prose", "code", "long"])
 def test_same_64_tokens_as_transformers(smol, smol_session, text):
     checkpoint, model, tokenizer = smol
@@ -134,6 +135,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_checkpoint_variants(folder, target, variant):
     save_tiny(folder, **VARIANTS[variant])

@@ -32,6 +32,7 @@ def random_source(seed):
     return "import tegula as tg\ndef f(out: tg.Mut[tg.Tensor], n):\n" + "".join(f"    {line}\n" for line in lines)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("batch", range(4))
 def test_random_aliases(jit, module_from, batch):
     accepted = 0

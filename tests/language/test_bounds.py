@@ -19,6 +19,7 @@ def numbered(*shape):
     return laid_out(np.arange(1, math.prod(shape) + 1, dtype=np.int32).reshape(shape), "dense")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("step", [1, 3, -1, -2, 2**62, LOW])
 def test_run_time_slice_bounds(jit, step):
     @jit

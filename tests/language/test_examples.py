@@ -73,6 +73,7 @@ def reference_product(a, b):
 SHAPES = [(0, 8), (5, 0), (0, 0), (1, 1), (1, 17), (70, 1), (300, 3), (7, 16), (9, 63), (33, 1185), (2, 70_001)]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_softmax(target, layout):
     for shape in SHAPES:
@@ -99,6 +100,7 @@ TORCH_VIEWS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("view", TORCH_VIEWS.values(), ids=TORCH_VIEWS)
 def test_from_torch(target, view):
     generator = torch.Generator().manual_seed(0)
@@ -124,6 +126,7 @@ def test_matmul_of_every_kind_of_shape(target):
         check_matmul(matmul.on(target), m, k, n, ["dense"] * 3)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("first", range(len(LAYOUTS)))
 def test_matmul_of_every_layout(target, first):
     for m, k, n in (131, 67, 259), (2, 3, 5):

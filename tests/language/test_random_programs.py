@@ -20,6 +20,7 @@ def drawn(seed, *favoured):
     return program
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", range(48))
 def test_on_the_host(seed):
     check(drawn(seed), ON_THE_HOST[seed % len(ON_THE_HOST)])
@@ -29,17 +30,20 @@ def test_a_reduction_of_a_padding_that_tiling_has_cut():
     check(drawn(900549), "eager-1")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(200, 212))
 def test_what_the_passes_look_for_at_several_sizes(seed):
     check_resized(drawn(seed, "idioms"), f"eager-{(1, 2, 3)[seed % 3]}")
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", range(32))
 def test_on_a_gpu(gpu, seed):
     """`TEGULA_CUDA_ARCH`, which the fixture sets, chooses between sm_80 and the device's own architecture."""
     check(drawn(seed), "cuda")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(100, 112))
 def test_wrong_arguments_end_as_in_the_interpreter(seed):
     check_spoiled(spoiled(drawn(seed), seed), "cpu")

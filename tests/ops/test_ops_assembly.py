@@ -42,6 +42,7 @@ def calls():
     yield ops.expert_linear, bf16(512, 1024), bf16(32, 512, 1024), i32(512, 4), bf16(512, 4), bf16(512, 512)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("call", list(calls()), ids=lambda call: call[0].__name__)
 def test_no_spills(call, arch):

@@ -39,6 +39,7 @@ def starts(lengths):
     return ints(0, *itertools.accumulate(lengths))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("queries", "keys", "kv_heads", "dtype", "mask", "is_causal", "index"),
     [

@@ -78,12 +78,14 @@ def exported(name, arch):
     return export(function, *arguments, arch=arch)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", programs())
 def test_exports_read_back(name, tmp_path):
     function, arguments, labels = programs()[name]
     assert_reads_back(function, arguments, [exported(name, arch) for arch in ARCHS], tmp_path, labels=labels)
 
 
+@pytest.mark.sampled(3)
 @needs_assembler
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_assembler_accepts_each_export(arch, tmp_path):
@@ -138,6 +140,7 @@ def test_named_sizes_become_parameters(name, tmp_path):
     assert_reads_back(function, arguments, [export(function, *types)], tmp_path, "cpu", **sizes)
 
 
+@pytest.mark.sampled(3)
 @needs_assembler
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_assembler_finds_room_for_any_size(arch, tmp_path):

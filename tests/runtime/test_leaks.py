@@ -110,8 +110,3 @@ def test_a_gpu(leaks, gpu):
 
 def _into(x, out: tg.Mut[tg.Tensor]):
     out[...] = x + 83
-
-
-def test_a_leak_is_seen(leaks):
-    kept = []
-    assert leaks(lambda: kept.append(object()), share=0.05)

@@ -126,6 +126,7 @@ READS = [
 ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_writes(seed):
     generator = random.Random(seed)

@@ -20,6 +20,7 @@ def tensors_of(output):
     ]
 
 
+@pytest.mark.sampled(3)
 @torch.no_grad()
 @pytest.mark.parametrize("name", MODELS)
 def test_a_padded_batch(name):

@@ -58,6 +58,7 @@ def inputs(a, b, c):
     return [each.double() for each in (torch.randn(a, b, c), torch.randn(c, a).T, torch.randn(b, 2 * c)[:, ::2])]
 
 
+@pytest.mark.sampled(3)
 @torch.no_grad()
 @pytest.mark.parametrize("seed", range(10))
 def test_random_graphs(seed):
@@ -85,6 +86,7 @@ LAYER_MOVES = [
 ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(5))
 def test_random_layers(seed):
     """They become a loop, which carries some values and keeps others for the caller."""
