@@ -71,6 +71,21 @@ def test_stencils_in_narrow_tiles(back):
         assert_same(out, (t[2:] - t[:-2])[:, :-2] + 2 * (t[2:] - t[:-2])[:, 2:])
 
 
+def test_a_loop_prefetches_the_narrow_tiles_of_its_later_steps():
+    body = """
+    for i, j in tg.spmd(tg.cdiv(out.shape[0], 8), tg.cdiv(out.shape[1], 64)):
+        total = tg.full([8, 64], 0)
+        for t in range(x.shape[0]):
+            total += tg.cast(tg.load(x, [t, i * 8, j * 64], [8, 64]), tg.i32)
+        tg.store(total, [i * 8, j * 64], out)
+    """
+    summed, out = kernel("x, out: Mut", body), np.zeros((2001, 2110), np.int32)
+    for steps in 1, 3:
+        summed(x := counting(steps, *out.shape, dtype=np.uint8), out)
+        assert_same(out, x.sum(0))
+    assert "prefetch base=x" in summed.compile(x, out).text("loops")
+
+
 def test_narrow_tiles_that_are_reshaped():
     body = """
     for i, j in tg.spmd(x.shape[0] // 16, x.shape[1] // 16):

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Iterator, Set
 
 from tegula.ir import arrays, pointwise, scalar
 from tegula.ir.accesses import contains, varies
 from tegula.ir.assumptions import Assumptions
 from tegula.ir.expr import FALSE, Expr, Shape, Var, nodes
 from tegula.ir.paddings import padded_memory
-from tegula.ir.stmt import Stmt, Store, Task, defined
-from tegula.schedule.context import Context
+from tegula.ir.stmt import Loop, Stmt, Store, Task, defined, mentioned, walk
+from tegula.schedule.context import Block, Context
 from tegula.schedule.elements import prefetch
 from tegula.schedule.grids import following_block
 from tegula.schedule.keeping import placing
@@ -25,6 +26,7 @@ from tegula.types import limits
 
 _NARROW = 5 * LINE  # bytes of a tile's row
 _FEWEST_ROWS = 8
+_STEPS = 2  # of a loop, by which a prefetch leads
 _LARGEST_TILE = 24 << 10  # bytes, so that the next one does not push this one out of the first cache
 _CACHED = 1 << 22  # bytes of a tensor
 _FAR = 1 << 24  # bytes of a tensor that, with a copy of it, fills the last cache
@@ -73,12 +75,31 @@ def _is_crossed_and_far(view: Expr, assumptions: Assumptions) -> bool:
 
 def prefetch_narrow_tiles(context: Context, task: Task, grid: list[tuple[Var, Expr]]) -> None:
     """Asks for the next block's tiles of large tensors, where their rows are too short for the processor to foresee."""
-    own, assumptions = defined([task]) - set(task.indices), context.assumptions
-    exprs = [arrays.viewed_at_leaves(x) for stmt in task.body.body for x in pointwise.assignment(stmt) or ()]
+    if grid:
+        for tile in _narrow_tiles(context, task.body.body, defined([task]) - set(task.indices), grid[-1][0]):
+            _prefetch_rows(context, arrays.substitute(tile, following_block(grid)))
+
+
+def prefetch_later_steps(context: Context, loop: Loop, block: Block) -> None:
+    """The same for the tiles that a loop in a block sweeps. After its last step come the next block's first."""
+    if any(contains(x, "dot") for stmt in walk([loop]) for x in stmt.uses):  # which prefetches for itself
+        return
+    own = set[Var]().union(*map(mentioned, loop.body.body)) - block.steady - {each.index for each in block.loops}
+    wraps = loop.index + _STEPS >= loop.count
+    later = {index: scalar.select(wraps, x, index) for index, x in following_block(block.grid).items()}
+    later[loop.index] = loop.index + _STEPS - scalar.select(wraps, loop.count, 0)
+    for tile in _narrow_tiles(context, loop.body.body, own, loop.index):
+        _prefetch_rows(context, arrays.substitute(tile, later))
+
+
+def _narrow_tiles(context: Context, body: list[Stmt], own: Set[Var], index: Var) -> Iterator[Expr]:
+    """Those that `index` moves, and that depend on nothing of `own`. Their rows are contiguous."""
+    assumptions = context.assumptions
+    exprs = [arrays.viewed_at_leaves(x) for stmt in body for x in pointwise.assignment(stmt) or ()]
     exprs += [_bounded(memory) for x in nodes(exprs) if x.op == "concat" and (memory := padded_memory(x))]
-    for view in memory_views(exprs) if grid else ():
+    for view in memory_views(exprs):
         sides, tensor = [size.hi for size in view.shape], arrays.unview(view)[0]
-        if len(sides) != 2 or not own.isdisjoint(view.free) or grid[-1][0] not in placing(view):
+        if len(sides) != 2 or not own.isdisjoint(view.free) or index not in placing(view):
             continue
         if min(sides) < _FEWEST_ROWS or math.prod(sides) * view.dtype.size > _LARGEST_TILE:
             continue
@@ -86,7 +107,7 @@ def prefetch_narrow_tiles(context: Context, task: Task, grid: list[tuple[Var, Ex
             continue
         tile = arrays.transpose(view) if turned_axis(view, assumptions) is not None else view
         if tile.shape[1].hi * tile.dtype.size <= _NARROW:
-            _prefetch_rows(context, arrays.substitute(tile, following_block(grid)))
+            yield tile
 
 
 def _bounded(tile: Expr) -> Expr:

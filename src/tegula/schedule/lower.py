@@ -34,7 +34,7 @@ from tegula.schedule.grids import grid_order
 from tegula.schedule.groups import outputs_of, sweep_shape, take_group
 from tegula.schedule.indirection import prefetch_lookups
 from tegula.schedule.interleaving import interleaved
-from tegula.schedule.lookahead import lookahead, prefetch_narrow_tiles
+from tegula.schedule.lookahead import lookahead, prefetch_later_steps, prefetch_narrow_tiles
 from tegula.schedule.machine import Machine
 from tegula.schedule.nests import Output, swept_shape
 from tegula.schedule.peers import resolve
@@ -165,7 +165,10 @@ class _Lowering(Context):
             self.statement(start)
         self.location = loop.location
         block.loops.append(loop)
-        self.emit(loop.replace(body=self.body(loop.body)))
+        with self.region() as ahead:
+            prefetch_later_steps(self, loop, block)
+        body = self.body(loop.body)
+        self.emit(loop.replace(body=Region(ahead.body + body.body, body.yields)))
         block.loops.pop()
 
     def _allocate(self, buffer: Expr) -> None:
