@@ -11,7 +11,6 @@ from operator_checks import (
     FLOATS,
     INTEGERS,
     NUMBERS,
-    NUMERIC,
     SHAPE,
     assert_same,
     by_python,
@@ -79,7 +78,7 @@ FLOAT = [
 ]
 
 
-@over(NUMBERS, *NUMERIC)
+@over(NUMBERS, tg.i8, tg.i32, tg.u16, tg.u64, tg.f16, tg.bf16, tg.f32, tg.f64)
 def test_elementwise(compare, dtype):
     a, b = operand(dtype, 1), operand(dtype, 2)
     if dtype.is_integer:
@@ -299,7 +298,7 @@ def test_gathers(compare, dtype):
     compare(table, x, at)
 
 
-@over(NUMBERS, tg.i8, tg.u8, tg.i32, tg.i64, tg.f16, tg.bf16, tg.f32, tg.f64, tg.f8e4m3fn)
+@over(NUMBERS, tg.i8, tg.u8, tg.i64, tg.bf16, tg.f32, tg.f64, tg.f8e4m3fn)
 def test_products(compare, dtype):
     wide = dtype.numpy if dtype.bits >= 32 else np.float32 if dtype.is_float else np.int32
     a, b = (

@@ -228,7 +228,10 @@ def test_an_empty_tile_does_not_broadcast(jit):
         add(np.arange(4), 4)
 
 
-def test_offsets_past_32_bits(jit):
+def test_offsets_past_32_bits(jit, target, pytestconfig):
+    if target == "cuda" and not pytestconfig.option.full:
+        pytest.skip("it copies 2 GiB each way, so it needs --full")
+
     @jit
     def fill(out: Out, first):
         for i in tg.spmd(out.shape[0] - first):

@@ -58,10 +58,10 @@ def random_view(random, memory, shape):
     return as_strided(memory[offsets.flat[0] :], shape, strides * memory.itemsize), offsets
 
 
-def test_random_views_follow_the_rules(jit):
+def test_random_views_follow_the_rules(jit, pytestconfig):
     random, increments, fills = np.random.default_rng(0), jit(increment), jit(fill_both)
     seen = set()
-    for _ in range(250):
+    for _ in range(250 if pytestconfig.option.full else 50):
         memory, shape = np.arange(64.0), tuple(random.integers(2, 4, 2))
         (a, at), (b, bt) = (random_view(random, memory, shape) for _ in range(2))
         expected = memory.copy()
