@@ -25,6 +25,8 @@ from tegula.types.dtypes import bool_, i32, i64
 
 _SPARSE = 8  # places for each update, past which a copy deserves blocks of its own
 _WIDE = 2048  # elements in a run that one core writes; in shorter ones, cores take cache lines from each other
+_COMPACT, _FEWEST_COLUMNS = 1 << 16, 64  # elements and columns of a block that is updated in scratch memory
+_FEW_ROWS, _MOST_ROWS = 128, 1 << 14  # of such a block
 _LARGE_PAGE = 1 << 20  # elements of a stripe that is wide enough for cores to share no pages
 
 
@@ -69,14 +71,31 @@ def _line_by_line(blocks: Blocks, stmt: Update, sizes: Sizes, before: Sequence[S
         case [Let(stmt.target, Expr() as value)] if is_elementwise(value):
             if builder.assumptions.at_most(size - _SPARSE * length, 0) and blocks.take_back(stmt.target):
                 first_value, guard = value, index_check(before[:-1], stmt.value.shape)
+    if in_scratch := first_value is not None and _jumps_between_rows(blocks, stmt):
+        columns = scalar.maximum(_COMPACT // scalar.maximum(size, 1), _FEWEST_COLUMNS)
+        sizes = blocks.tiling.by_budget(arrays.replaced(places, stmt.axis, ONE), len(places), columns)
     with blocks.running(blocks.grid(places, sizes, arrays.replaced(places, stmt.axis, size + length))) as grid:
         if guard:
             builder.regions[-2].body.remove(guard.check)
             guard.emit(builder, grid.window)
         if first_value:
             made = builder.hold(compute(builder, first_value, grid.window))
+            if in_scratch:
+                builder.emit(_cut(blocks, stmt, grid.window).replace(target=made, shared=False))
             builder.emit(Store(boxed(stmt.target, grid.window), made))
-        builder.emit(_cut(blocks, stmt, grid.window).replace(shared=False))
+        if not in_scratch:
+            builder.emit(_cut(blocks, stmt, grid.window).replace(shared=False))
+
+
+def _jumps_between_rows(blocks: Blocks, stmt: Update) -> bool:
+    """Whether single elements go to any of many rows. A compact copy of a few columns then stays in the cache."""
+    places = stmt.target.shape
+    if blocks.machine.cheap_atomics or stmt.axis >= (last_long_axis(places) or 0):
+        return False
+    if any(x.buffers & stmt.target.buffers for x in (stmt.value, stmt.index) if x):
+        return False
+    is_tall = (places[stmt.axis] > _FEW_ROWS) & (places[stmt.axis] <= _MOST_ROWS)
+    return row_axis(stmt.replace(shared=False)) is None and bool(blocks.builder.assumptions.decide(is_tall))
 
 
 def _only(axis: int, size: Expr, rank: int) -> Sizes:

@@ -26,7 +26,7 @@ _THRESHOLDS = {
     "passes.short_sums": {"_LONG": 8},
     "passes.tiling": {"_RESIDENT": 128, "Tiling.streamed": 256},
     "passes.tiny_products": {"_MANY": 4},
-    "passes.updates": {"_WIDE": 32, "NEAR": 32},
+    "passes.updates": {"_WIDE": 32, "NEAR": 32, "_COMPACT": 64, "_FEWEST_COLUMNS": 5, "_FEW_ROWS": 2},
     "passes.upright": {"_SMALL": 0, "_SHORTEST_ROW": 2},
     "schedule.column_totals": {"_BAND": 64, "_NARROW": 16, "_CACHED": 2048},
     "schedule.context": {"_LARGEST_IN_ARENA": 4096},
