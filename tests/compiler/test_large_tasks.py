@@ -44,6 +44,16 @@ def test_a_task_that_about_fills_the_cache_tries_both_kinds_of_store(body, expec
     assert ("trial with" in tried.compile(x, whole[:, 1:-2]).text("loops")) == cpu_machine("host").has("avx2")
 
 
+@pytest.mark.parametrize(("dtype", "channels"), [(np.int16, 32), (np.int16, 80), (np.float32, 64)])
+def test_short_rows_that_change_their_order(dtype, channels):
+    swapped = kernel("x", "return tg.permute(x, [1, 0, 2])")
+    x = counting((1 << 24) // (11 * channels * np.dtype(dtype).itemsize) + 1, 11, channels, dtype=dtype)
+    for turn in range(2 * PATIENCE):
+        x[..., turn] += 1  # so that a result's old memory cannot pass for it
+        assert np.array_equal(swapped(x), x.transpose(1, 0, 2))
+    assert "prefetch base=x" in swapped.compile(x).text("loops")
+
+
 @pytest.mark.parametrize("width", [70, 1001])
 def test_rows_that_are_gathered_from_afar(width):
     """The index of a later row is read for a prefetch."""
@@ -135,3 +145,12 @@ def test_joined_tiles_of_tensors_that_end_at_different_columns():
         out[...] = 0
         tiled(x, y, out)
         assert_same(out, sum(np.pad(each, [(0, 0), (0, 40)])[:, :570] for each in (x, y)))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((300, 531), 0), ((3, 2000, 70), 1), ((129, 3, 5), 0)])
+def test_a_scatter_down_long_columns_keeps_the_last_duplicate(shape, axis):
+    x, index = counting(*shape), np.random.default_rng(0).integers(shape[axis], size=shape)
+    values, expected = -np.arange(x.size, dtype=np.float32).reshape(shape), x.copy()
+    for k in range(shape[axis]):
+        np.put_along_axis(expected, index.take([k], axis), values.take([k], axis), axis)
+    assert_same(kernel("x, index, y", f"return tg.scatter(x, index, y, {axis})")(x, index, values), expected)

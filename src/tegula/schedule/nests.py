@@ -199,8 +199,7 @@ class Nest:
             return self._straight(index, axis, totals, body)
         streamed = (out.target for out in self.outputs if not context.streams.outputs.isdisjoint(out.target.free))
         target = min(streamed, key=lambda x: x.dtype.size, default=None)
-        # Vectors that started at a cache line would cut across the runs of lanes that share an element.
-        if target is None or self.reductions or any(map(division, nodes([out.value for out in self.outputs]))):
+        if target is None or not self._may_start_at_a_line(size):
             return self._stretch(index, axis, ZERO, size, wide, totals, body)
         head = scalar.minimum(-context.pointer(target, index) % LINE // target.dtype.size, size)
         head = scalar.select(context.streams.bypass, head, 0)
@@ -211,6 +210,11 @@ class Nest:
             self._stretch(index, axis, context.let(k * head), length, wide, (), body)
 
         return context.loop(2, part)
+
+    def _may_start_at_a_line(self, size: Expr) -> bool:
+        """Not in a short row, nor where vectors would then cut across the runs of lanes that share an element."""
+        has_runs = any(map(division, nodes([output.value for output in self.outputs])))
+        return not (self.reductions or has_runs or self.context.assumptions.at_most(size, _MOST_MASKED))
 
     def _is_light(self) -> bool:
         return not (self.strided or self.reductions) and work([output.value for output in self.outputs]) <= _LIGHT
@@ -230,6 +234,7 @@ class Nest:
 
         def single(i: Expr, *carried: Expr) -> Totals | None:
             start = done + i * lanes
+            self._prefetch(index, axis, first + start, lanes)
             count = None if (size % lanes).value == 0 else scalar.minimum(size - start, lanes)
             return body(Elements(context, lanes, count), arrays.replaced(index, axis, first + start + LANE), carried)
 
@@ -259,9 +264,9 @@ class Nest:
             return False
         if size.value is not None:
             return bool(size.value % wide) and size.value <= min(2 * wide, _MOST_MASKED)
-        return self._only_reduces_a_tile(axis) or (
-            not self.ahead and self._has_many_rows(axis, min(wide, _MOST_MASKED))
-        )
+        if self._only_reduces_a_tile(axis):
+            return True
+        return (not self.ahead or self._is_light()) and self._has_many_rows(axis, min(wide, _MOST_MASKED))
 
     def _only_reduces_a_tile(self, axis: int) -> bool:
         """If so, masks for all of its capacity cost little."""

@@ -62,9 +62,13 @@ class _Scanner:
         """`step(elements, position, *carried)` for the whole vectors of a row, and then for what is left."""
         context, width, size = self.context, self.width, self.shape[self.last] - start
         whole, left = (ZERO, size) if self.is_narrow else (size // width, size % width)
-        carried = context.loop(
-            whole, lambda i, *state: step(Elements(context, width), start + i * width, *state), inits
-        )
+
+        def full(i: Expr, *state: Expr) -> Sequence[Expr] | None:
+            elements = Elements(context, width)
+            elements.reads_on = True
+            return step(elements, start + i * width, *state)
+
+        carried = context.loop(whole, full, inits)
         return context.branch(
             left > 0, lambda: step(Elements(context, width, left), start + whole * width, *carried), lambda: carried
         )

@@ -20,7 +20,7 @@ _CROWDED = 20 * 2.0**20  # bytes, past which the last cache may not hold a task,
 _CACHES = 40 * 2.0**20  # bytes, up to which what a task has stored may still be there for the next
 _FILLED = 92 * 2.0**20  # the same for a task that only stores, which the caches absorb for longer
 _LARGE = 2.0**22  # bytes of a tensor that is worth the trouble
-_SHORTEST_ROW = 512  # bytes of a row that is stored
+_SHORTEST_ROW = 512  # bytes of a row that is stored, unless it is made of whole cache lines
 _LONG_ROW = 2048  # bytes, from which it matters little that the lines at a row's ends have to be read all the same
 _PLAIN = Let, Store, Check, If, Loop, Place, Invoke
 
@@ -94,10 +94,11 @@ def streams_of(
     stores = ((x.target, counts) for x, counts in repeated(task.body.body, task.counts) if isinstance(x, Store))
     for target, counts in stores:
         row = amounts.first(scalar.product(target.shape[-1:])) * target.dtype.size
-        is_long = (row >= _SHORTEST_ROW) & (size(target, target.shape + counts) >= _LARGE)
+        is_even = scalar.eq(row % LINE, 0)
+        is_long = (row >= scalar.select(is_even, LINE, _SHORTEST_ROW)) & (size(target, target.shape + counts) >= _LARGE)
         if target.buffers <= known.keys() - read and assumptions.decide(is_long):
             outputs |= target.buffers
-            is_certain &= (row >= _LONG_ROW) | scalar.eq(row % LINE, 0)
+            is_certain &= row >= scalar.select(is_even, _SHORTEST_ROW, _LONG_ROW)
     if not outputs or assumptions.decide(is_certain):
         return Streams(inputs, frozenset(outputs))
     return Streams(inputs, frozenset(outputs), tried) if ranks == 1 else Streams(inputs)  # ranks wait for each other
