@@ -15,10 +15,10 @@ from tegula.schedule.nests import Output
 from tegula.schedule.sweeps import sweep
 from tegula.types.dtypes import DType, bool_, i64, u8
 
-_BATCH = 1024  # addresses that are found at a time
+_BATCH = 4096  # addresses that are found at a time
 NEAR = 1 << 15  # places that stay in the cache without being prefetched
 _GROUP = 8  # elements in one step of the loop: a cache line of indices
-_AHEAD = 32  # elements by which a prefetch leads
+_AHEAD = 128  # elements by which a prefetch leads
 
 
 def update(context: Context, stmt: Update) -> None:
