@@ -58,7 +58,7 @@ def test_short_rows_that_change_their_order(dtype, channels):
 def test_rows_that_are_gathered_from_afar(width):
     """The index of a later row is read for a prefetch."""
     chosen, x = kernel("x, rows", "return tg.gather_row(x, rows) + 1"), counting(6_000_000 // width, width)
-    for count in 1, 17, 1000:
+    for count in 1, 17, len(x):
         rows = np.random.default_rng(count).integers(len(x), size=count)
         assert_same(chosen(x, rows), x[rows] + 1)
     assert "prefetch" in chosen.compile(x, rows).text("loops")

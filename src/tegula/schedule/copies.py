@@ -12,7 +12,7 @@ from tegula.schedule.layout import long_axes, step_kind
 from tegula.schedule.nests import Nest
 from tegula.types.dtypes import bool_
 
-_LONG = 1 << 14  # bytes
+_LONG = 4096  # bytes
 
 
 @dataclass(eq=False)
@@ -33,15 +33,17 @@ def run_or_copy(nest: Nest) -> None:
         nest.run()
         return
     size, rows = nest.shape[axis] * value.dtype.size, arrays.replaced(nest.shape, axis, ONE)
+    pays = context.streams.caches(target)
     if (down := max(long_axes(rows), default=None)) is not None:
         runs_on = scalar.every(scalar.eq(_step(context, x, down), size) for x in (target, value))
+        pays &= scalar.ne(_step(context, value, down), 0)  # a row that is repeated is faster by plain stores
         size *= scalar.select(runs_on, rows[down], 1)
         rows = arrays.replaced(rows, down, scalar.select(runs_on, 1, rows[down]))
 
     def copy(*index: Expr) -> None:
         context.emit(Copy(context.pointer(target, index), context.pointer(value, index), size))
 
-    context.branch((size >= _LONG) & context.streams.caches(target), lambda: context.nest(rows, copy), nest.run)
+    context.branch(pays & (size >= _LONG), lambda: context.nest(rows, copy), nest.run)
 
 
 def _is_copy(context: Context, target: Expr, value: Expr, axis: int) -> bool:

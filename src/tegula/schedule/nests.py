@@ -219,6 +219,12 @@ class Nest:
     def _is_light(self) -> bool:
         return not (self.strided or self.reductions) and work([output.value for output in self.outputs]) <= _LIGHT
 
+    def _waits_for_memory(self) -> bool:
+        """A light sweep that writes little reads little, however large its inputs are."""
+        inputs, outputs, _ = self.context.streams
+        writes_much = any(out.target.buffers & (inputs | outputs) for out in self.outputs)
+        return bool(inputs) and (writes_much or not self._is_light())
+
     def _stretch(
         self, index: Shape, axis: int, first: Expr, size: Expr, wide: int, totals: Totals, body: Step
     ) -> Totals:
@@ -229,7 +235,7 @@ class Nest:
             self._prefetch(index, axis, first + i * wide, wide)
             elements = Elements(context, wide)
             elements.is_light = self._is_light()
-            elements.reads_on = bool(context.streams.inputs) and not context.assumptions.at_most(size, _LONG_ROW)
+            elements.reads_on = self._waits_for_memory() and not context.assumptions.at_most(size, _LONG_ROW)
             return body(elements, arrays.replaced(index, axis, first + i * wide + LANE), carried)
 
         def single(i: Expr, *carried: Expr) -> Totals | None:
@@ -253,7 +259,7 @@ class Nest:
 
         for view in self.ahead:
             self.context.branch(self.context.streams.caches(view), functools.partial(lines, view))
-        if self.context.streams.inputs and self.shape == self.outputs[0].swept.shape:
+        if self._waits_for_memory() and self.shape == self.outputs[0].swept.shape:
             for gather in far_gathers(self.context, [output.swept for output in self.outputs], axis):
                 if gather.shape == self.shape:
                     prefetch_later_row(self.context, gather, arrays.replaced(index, axis, start), axis, width)
