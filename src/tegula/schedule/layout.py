@@ -140,6 +140,11 @@ def is_contiguous(x: Expr, axis: int, assumptions: Assumptions) -> bool:
     return _step_along(x, axis, assumptions) == "dense"
 
 
+def is_reversed(x: Expr, axis: int, assumptions: Assumptions) -> bool:
+    step, dtype = _step(x, axis)
+    return step is not None and bool(assumptions.decide(scalar.eq(step, -dtype.size)))
+
+
 def is_masked(x: Expr, machine: Machine, assumptions: Assumptions) -> bool:
     """Whether a concat only pads memory, so that a masked load reads it along its last axis."""
     memory, axis = padded_memory(x), last_long_axis(x.shape)

@@ -15,13 +15,23 @@ from tegula.schedule.context import Context, outer_count
 from tegula.schedule.elements import LANE, Elements, prefetch
 from tegula.schedule.fields import Fields, fields_among
 from tegula.schedule.indirection import far_gathers, prefetch_later_row
-from tegula.schedule.layout import FEW, LINE, is_contiguous, is_short_step, long_axes, memory_views, step_kind
+from tegula.schedule.layout import (
+    FEW,
+    LINE,
+    is_contiguous,
+    is_reversed,
+    is_short_step,
+    long_axes,
+    memory_views,
+    step_kind,
+)
 
 Totals = Sequence[Expr]
 Step = Callable[[Elements, Shape, Totals], Totals | None]
 
 _COSTLY = 16  # instructions for each register, past which empty lanes are dear even in few rows
 _LIGHT = 4  # instructions for each register
+_MUCH = 1 << 22  # bytes
 _MANY_ROWS = 1024
 _LONG_ROW = 191  # elements, past which it pays to prefetch along a row
 _MOST_MASKED = 64  # lanes
@@ -221,9 +231,11 @@ class Nest:
 
     def _waits_for_memory(self) -> bool:
         """A light sweep that writes little reads little, however large its inputs are."""
-        inputs, outputs, _ = self.context.streams
-        writes_much = any(out.target.buffers & (inputs | outputs) for out in self.outputs)
-        return bool(inputs) and (writes_much or not self._is_light())
+        if not self.context.streams.inputs:
+            return False
+        targets = (arrays.unview(output.target)[0] for output in self.outputs)
+        writes_much = scalar.some(scalar.product(x.shape) >= _MUCH // x.dtype.size for x in targets)
+        return not self._is_light() or bool(self.context.assumptions.decide(writes_much))
 
     def _stretch(
         self, index: Shape, axis: int, first: Expr, size: Expr, wide: int, totals: Totals, body: Step
@@ -301,10 +313,16 @@ class Nest:
     def _unroll(self) -> int:
         """Fewer registers at a time where each element is wide, or long in the making."""
         paddings = sum(part.op == "concat" for part in nodes([output.value for output in self.outputs]))
-        if self.strided or paddings > 4:  # each needs a mask of its own for every register
+        if (self.strided and not self._only_reverses()) or paddings > 4:  # each has a mask for every register
             return 1
         is_long = work([output.value for output in self.outputs]) > 40 or len(self.reductions) > 3
         return max(self.context.machine.unroll >> ((self.widest == 8) + is_long), 1)
+
+    def _only_reverses(self) -> bool:
+        """Whether a sweep that streams is dense but for reads that run backwards. A step has a branch to share."""
+        context, axis = self.context, self.axis or 0
+        views = memory_views([arrays.viewed_at_leaves(out.value) for out in self.outputs if context.streams.outputs])
+        return self.strided == sum(is_reversed(view, axis, context.assumptions) for view in views)
 
     def _within_lanes(self, outer: Shape) -> None:
         """Each lane has its own results."""

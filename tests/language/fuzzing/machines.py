@@ -35,7 +35,7 @@ _THRESHOLDS = {
     "schedule.interleaving": {"_SHORTEST": 64, "_LARGE": 64, "_BANDS": 1},
     "schedule.keeping": {"_MOST_COPIES": 2},
     "schedule.lookahead": {"_CACHED": 0},
-    "schedule.nests": {"_MANY_ROWS": 4, "_LONG_ROW": 16},
+    "schedule.nests": {"_MANY_ROWS": 4, "_LONG_ROW": 16, "_MUCH": 64},
     "schedule.recurrences": {"_LONG_ROW": 16},
     "schedule.row_totals": {"_MANY": 2, "_LIGHT": 40},
     "schedule.streaming": dict.fromkeys(["_CROWDED", "_LARGE", "_SHORTEST_ROW", "_LONG_ROW"], 64)
