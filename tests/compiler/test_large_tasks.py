@@ -1,7 +1,10 @@
 """Tasks that outgrow the caches: their stores pass the caches by, and their tiles run row by row."""
 
+import textwrap
+
 import numpy as np
 import pytest
+import torch
 from kernel_tools import assert_same, kernel
 
 from tegula.runtime.native.bypassing import PATIENCE
@@ -62,6 +65,18 @@ def test_rows_that_are_gathered_from_afar(width):
         rows = np.random.default_rng(count).integers(len(x), size=count)
         assert_same(chosen(x, rows), x[rows] + 1)
     assert "prefetch" in chosen.compile(x, rows).text("loops")
+
+
+def test_no_index_is_read_ahead_where_there_is_none():
+    x = counting(6000, 1001)
+    total = kernel("x, rows", "return tg.sum(tg.gather_row(x, rows), 0)")
+    body = (
+        "total = tg.full([4, 1001], 0.0)\nfor k in range(3):\n    total += tg.gather_row(x, rows[k])\nout[...] = total"
+    )
+    looped = kernel("x, rows, out: Mut", "for _ in tg.spmd(1):\n" + textwrap.indent(body, "    "))
+    assert_same(total(torch.from_numpy(x), torch.empty(0, dtype=torch.int64)), np.zeros(1001))  # at a null address
+    looped(x, rows := np.arange(12).reshape(3, 4) * 500, out := np.zeros((4, 1001), np.float32))
+    assert_same([out, total(x, rows[0])], [x[rows].sum(0), x[rows[0]].sum(0)])
 
 
 STENCIL = """

@@ -271,10 +271,16 @@ class Nest:
 
         for view in self.ahead:
             self.context.branch(self.context.streams.caches(view), functools.partial(lines, view))
-        if self._waits_for_memory() and self.shape == self.outputs[0].swept.shape:
-            for gather in far_gathers(self.context, [output.swept for output in self.outputs], axis):
-                if gather.shape == self.shape:
-                    prefetch_later_row(self.context, gather, arrays.replaced(index, axis, start), axis, width)
+        for gather in self._far_gathers():
+            prefetch_later_row(self.context, gather, arrays.replaced(index, axis, start), axis, width)
+
+    def _far_gathers(self) -> list[Expr]:
+        """Only those whose indices can be read ahead: a row of theirs is being swept, and the sweep makes none."""
+        if self.axis is None or not {*self.reduced} <= {self.axis} or not self._waits_for_memory():
+            return []
+        made = {buffer for output in self.outputs for buffer in output.target.buffers}
+        gathers = far_gathers(self.context, [output.swept for output in self.outputs], self.axis)
+        return [x for x in gathers if x.shape == self.shape and made.isdisjoint(x.buffers)]
 
     def _may_straighten(self, axis: int, wide: int) -> bool:
         machine, size = self.context.machine, self.shape[axis]

@@ -138,6 +138,10 @@ class _Recurrence(Nest):
         machine, widest = self.context.machine, max(target.dtype.bits for target in self.carried)
         return max(machine.unroll >> ((widest == 64) + (len(self.carried) > 3)), 1)
 
+    def _far_gathers(self) -> list[Expr]:
+        """Their indices may depend on the loop's step, which begins inside the sweep."""
+        return []
+
     def _step(self, elements: Elements, index: Shape, totals: Totals, masked: bool) -> Totals:
         first = {target: elements.vector(self.starts.get(target, target), index) for target in self.carried}
         last = self._repeat(self.loop, elements, index, {}, first)
