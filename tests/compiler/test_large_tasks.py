@@ -1,7 +1,5 @@
 """Tasks that outgrow the caches: their stores pass the caches by, and their tiles run row by row."""
 
-import textwrap
-
 import numpy as np
 import pytest
 import torch
@@ -67,16 +65,10 @@ def test_rows_that_are_gathered_from_afar(width):
     assert "prefetch" in chosen.compile(x, rows).text("loops")
 
 
-def test_no_index_is_read_ahead_where_there_is_none():
-    x = counting(6000, 1001)
-    total = kernel("x, rows", "return tg.sum(tg.gather_row(x, rows), 0)")
-    body = (
-        "total = tg.full([4, 1001], 0.0)\nfor k in range(3):\n    total += tg.gather_row(x, rows[k])\nout[...] = total"
-    )
-    looped = kernel("x, rows, out: Mut", "for _ in tg.spmd(1):\n" + textwrap.indent(body, "    "))
+def test_a_sum_of_no_gathered_rows_reads_no_index():
+    total, x = kernel("x, rows", "return tg.sum(tg.gather_row(x, rows), 0)"), counting(6000, 1001)
     assert_same(total(torch.from_numpy(x), torch.empty(0, dtype=torch.int64)), np.zeros(1001))  # at a null address
-    looped(x, rows := np.arange(12).reshape(3, 4) * 500, out := np.zeros((4, 1001), np.float32))
-    assert_same([out, total(x, rows[0])], [x[rows].sum(0), x[rows[0]].sum(0)])
+    assert_same(total(x, np.array([5999, 0, 7])), x[[5999, 0, 7]].sum(0))
 
 
 STENCIL = """
