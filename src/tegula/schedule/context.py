@@ -97,6 +97,10 @@ class Context(Builder):
     def write(self, base: Expr, offset: Expr, value: Expr, count: Expr | None = None) -> None:
         self.emit(loops.Write(base, offset, value, count))
 
+    def prefetch_lines(self, base: Expr, offset: Expr, size: int) -> None:
+        for line in range(0, size, layout.LINE):
+            self.emit(loops.Prefetch(base, offset + line))
+
     def show(self, stmt: Print) -> None:
         words: list[Expr] = []
         for value in stmt.values:

@@ -19,7 +19,7 @@ from tegula.types import limits
 from tegula.types.dtypes import DType, bool_, i32, i64, integer, u8
 
 _AHEAD = 4096  # bytes by which a prefetch leads
-_LONGEST_PITCH = 1 << 15
+_LONGEST_PITCH = 1 << 15  # bytes from row to row, up to which a prefetch may lead by a whole row
 _HALF = LINE // 2  # bytes. Where the last cache is nearly full, AMD's cores move whole lines up to a quarter slower
 
 LANE = Var("@lane", lo=0, hi=1024)
@@ -240,15 +240,11 @@ class Elements:
 
     def _prefetch(self, base: Expr, offset: Expr, size: int) -> None:
         """Once for reads that are all but the same. A light sweep into the caches runs far enough ahead by itself."""
-
-        def lines() -> None:
-            for line in range(0, size, LINE):
-                self.context.emit(loops.Prefetch(base, offset + line))
-
         gaps = ((offset - other).value for place, other in self._prefetched if place is base)
         if not any(gap is not None and abs(gap) < LINE for gap in gaps):
             self._prefetched.append((base, offset))
-            self.context.branch(self.context.streams.bypass if self.is_light else TRUE, lines)
+            pays = self.context.streams.bypass if self.is_light else TRUE
+            self.context.branch(pays, lambda: self.context.prefetch_lines(base, offset, size))
 
     def _short_step(self, offset: Expr, dtype: DType) -> int | None:
         """The elements from lane to lane, if they are so few that it pays to load those between as well."""

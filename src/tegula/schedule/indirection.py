@@ -48,9 +48,7 @@ def prefetch_later_row(context: Context, gather: Expr, index: Shape, axis: int, 
     rows = scalar.cdiv(const(_LEAD), scalar.maximum(gather.shape[axis] * size, 1))
     later = arrays.replaced(index, down, scalar.minimum(index[down] + rows, gather.shape[down] - 1))
     position = Elements(context).value(positions, later)
-    base, offset = context.address(source, arrays.replaced(later, down, position))
-    for line in range(0, width * size, LINE):
-        context.emit(loops.Prefetch(base, offset + line))
+    context.prefetch_lines(*context.address(source, arrays.replaced(later, down, position)), width * size)
 
 
 def _prefetch_row(context: Context, row: Expr) -> None:
