@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from tegula.ir import scalar, semantics
+from tegula.ir.accesses import varies
 from tegula.ir.expr import Expr, Var, const, nodes
 from tegula.ir.stmt import Let, Loop, Stmt, Store, Task, Update, defined
 from tegula.schedule.amounts import Amounts
+from tegula.schedule.layout import last_long_axis
 from tegula.schedule.updates import row_axis
 from tegula.types.dtypes import f64, i64
 
 _UNKNOWN = 1024  # stands for a size that only the block knows
+_SCATTERED = 0.5
 _WEIGHTS = {"sort": 1.5, "merge": 0.5, "scan": 0.2} | dict.fromkeys(semantics.MATH, 0.1)
 
 
@@ -24,14 +27,13 @@ def nanoseconds(task: Task) -> Expr:
     def cost(body: list[Stmt]) -> Expr:
         weights: dict[Expr, float] = {const(1, f64): 2.0 * len(body)}
         for stmt in body:
-            parts = nodes([stmt.value]) if isinstance(stmt, Let | Store) and stmt.value else ()
-            for part in (part for part in parts if part.shape and part.op != "fill" and not isinstance(part, Var)):
+            for part in _computed(stmt.value) if isinstance(stmt, Let | Store) and stmt.value else ():
                 if part.op == "dot":
                     a, b, _ = part.args
                     amount, weight = size(*a.shape[:-2], a.shape[-2] + 4, *b.shape[-2:]), 0.002 * a.dtype.size
                 else:
                     amount = size(*(part.args[0] if part.op in ("reduce", "sort", "scan") else part).shape)
-                    weight = _WEIGHTS.get(part.op, 0.02)
+                    weight = _SCATTERED if _is_scattered(part) else _WEIGHTS.get(part.op, 0.02)
                 weights[amount] = weights.get(amount, 0) + weight
             if isinstance(stmt, Store) and not stmt.value.buffers:
                 amount = size(*stmt.value.shape)
@@ -44,3 +46,15 @@ def nanoseconds(task: Task) -> Expr:
         return sum((amount * weight for amount, weight in weights.items()), const(0, f64))
 
     return scalar.cast(cost(task.body.body) * size(*task.counts), i64)
+
+
+def _computed(value: Expr) -> list[Expr]:
+    """The arrays of which every element takes time. A gather reads only some of its table."""
+    parts = [part for part in nodes([value]) if part.shape and part.op != "fill" and not isinstance(part, Var)]
+    tables = set(nodes(part.args[0] for part in parts if part.op == "gather"))
+    return [part for part in parts if part not in tables]
+
+
+def _is_scattered(x: Expr) -> bool:
+    """Whether it gathers single elements, as opposed to rows."""
+    return x.op == "gather" and varies(x.args[1], last_long_axis(x.shape) or 0)
