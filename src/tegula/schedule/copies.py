@@ -12,7 +12,7 @@ from tegula.schedule.layout import long_axes, step_kind
 from tegula.schedule.nests import Nest
 from tegula.types.dtypes import bool_
 
-_LONG = 4096  # bytes
+_LONG = 8192  # bytes
 
 
 @dataclass(eq=False)

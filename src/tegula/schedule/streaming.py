@@ -90,16 +90,20 @@ def streams_of(
     if not machine.has("avx2") or not all(isinstance(stmt, _PLAIN) for stmt in stmts):
         return Streams(inputs)
     outputs: set[Buffer] = set()
-    is_certain = total > (_CACHES if inputs else _FILLED)
+    stored, has_long_rows = const(0, f64), TRUE
     stores = ((x.target, counts) for x, counts in repeated(task.body.body, task.counts) if isinstance(x, Store))
     for target, counts in stores:
         row = amounts.first(scalar.product(target.shape[-1:])) * target.dtype.size
-        is_even = scalar.eq(row % LINE, 0)
-        is_long = (row >= scalar.select(is_even, LINE, _SHORTEST_ROW)) & (size(target, target.shape + counts) >= _LARGE)
+        is_even, amount = scalar.eq(row % LINE, 0), size(target, target.shape + counts)
+        is_long = (row >= scalar.select(is_even, LINE, _SHORTEST_ROW)) & (amount >= _LARGE)
         if target.buffers <= known.keys() - read and assumptions.decide(is_long):
             outputs |= target.buffers
-            is_certain &= row >= scalar.select(is_even, _SHORTEST_ROW, _LONG_ROW)
-    if not outputs or assumptions.decide(is_certain):
+            stored += amount
+            has_long_rows &= row >= scalar.select(is_even, _SHORTEST_ROW, _LONG_ROW)
+    is_certain = (total > (_CACHES if inputs else _FILLED)) & has_long_rows
+    if outputs:  # little of an input may be read, as of a table
+        is_certain &= stored * ranks > _CACHES / 2
+    if assumptions.decide(is_certain):
         return Streams(inputs, frozenset(outputs))
     return Streams(inputs, frozenset(outputs), tried) if ranks == 1 else Streams(inputs)  # ranks wait for each other
 
