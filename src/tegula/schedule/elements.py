@@ -322,6 +322,8 @@ class Elements:
                 return
             roomy = whole and memory.padded is not None and LANE in position[memory.padded].free
             count = None if roomy and self.width <= context.machine.lanes else self.count
+            if self.reads_on and count is not None and memory.padded is None:  # no masked store is foreseen
+                self._prefetch(memory.base, first + _AHEAD // 2, self.width * target.dtype.size)
             context.write(memory.base, first, value, count)
 
         if kind == "dense" and source.buffers & context.streams.outputs and self.width * target.dtype.size >= LINE:

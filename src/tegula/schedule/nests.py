@@ -312,6 +312,7 @@ class Nest:
             # A masked store has to read its cache line first.
             is_whole = not is_tile and assumptions.decide(size >= start + width)
             elements = Elements(self.context, width, None if is_whole else scalar.clamp(size - start, 0, width))
+            elements.reads_on = bool(self.context.streams.inputs) and not (is_tile or is_whole)
             totals = body(elements, arrays.replaced(index, axis, LANE + start), totals) or ()
             start += width
         return totals
