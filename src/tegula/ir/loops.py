@@ -157,6 +157,11 @@ def shuffle(a: Expr, b: Expr, order: Sequence[int]) -> Expr:
     return node("shuffle", (a, b), a.dtype, vector(len(order)), tuple(order))
 
 
+def permute(register: Expr, places: Expr) -> Expr:
+    """The lanes of one register that the low bits of `places` pick. Both have one type."""
+    return node("permute", (register, places), register.dtype, places.shape)
+
+
 def repeat(x: Expr, times: int) -> Expr:
     """The lanes of `x`, several times over."""
     return x if times == 1 else shuffle(x, x, [*range(lanes(x))] * times)

@@ -12,14 +12,14 @@ from tegula.ir.repeats import division, parts_of
 from tegula.schedule.context import Context
 from tegula.schedule.divisions import by_reciprocal
 from tegula.schedule.fields import Fields
-from tegula.schedule.layout import LINE, is_short_step, step_kind
+from tegula.schedule.layout import LINE, LONGEST_PITCH, is_short_step, step_kind
 from tegula.schedule.powers import by_multiplying
 from tegula.schedule.streaming import OrderedRead, OrderedWrite, Stream
+from tegula.schedule.tables import is_read_by_rows, looked_up, table_lanes
 from tegula.types import limits
 from tegula.types.dtypes import DType, bool_, i32, i64, integer, u8
 
 _AHEAD = 4096  # bytes by which a prefetch leads
-_LONGEST_PITCH = 1 << 15  # bytes from row to row, up to which a prefetch may lead by a whole row
 _HALF = LINE // 2  # bytes. Where the last cache is nearly full, AMD's cores move whole lines up to a quarter slower
 
 LANE = Var("@lane", lo=0, hi=1024)
@@ -161,10 +161,19 @@ class Elements:
 
     def _gathered(self, x: Expr, index: Shape) -> Expr:
         position = self.value(x.args[1], index)
+        source, row = x.args[0], arrays.replaced(index, x.attr, LANE)
+        if position.shape and not any(self._split(i)[1] for k, i in enumerate(row) if k != x.attr):
+            if is_read_by_rows(self.context, x):
+                base, offset = self.context.address(source, index)
+                lead = _lead_by_rows(self.context.locate(arrays.unview(source)[0]).strides)
+                self._prefetch(base, self._split(offset)[0] + lead, self.width * x.dtype.size)
+            if lanes := table_lanes(self.context, x, self.width):
+                table = Elements(self.context, lanes, scalar.minimum(source.shape[x.attr], lanes), zeroed=True)
+                return looked_up(self.context, table.vector(source, row), position)
         if position.shape:
             self._vectors[stand_in := Var("@gathered", lo=0, hi=limits.EXTENT)] = position
             position = stand_in
-        return self.value(x.args[0], arrays.replaced(index, x.attr, position))
+        return self.value(source, arrays.replaced(index, x.attr, position))
 
     def _repeated(self, x: Expr, index: Shape, position: Expr, times: int) -> Expr:
         """A gather at `position // times`. Where runs of lanes share an element, it is computed once for each run."""
@@ -227,7 +236,8 @@ class Elements:
             return [context.read(dtype, self.width, memory.base, first, self.count if masked else None)]
 
         def strided() -> list[Expr]:
-            if (step := self._short_step(offset, dtype)) and (step > 0 or self.count is None):
+            step = self._short_step(offset, dtype)
+            if step and (step > 0 or self.count is None or context.machine.has_masks(dtype)):
                 return self._every(step, source, first)
             return [context.read(dtype, self.width, memory.base, self._spread(offset, i64), self.count)]
 
@@ -258,13 +268,15 @@ class Elements:
         """Loads from the lowest element that is wanted to the highest, and picks the lanes' own at each place."""
         context, dtype, base, width = self.context, source.dtype, self.context.locate(source).base, self.width
         if self.reads_on and source.buffers & context.streams.inputs:
-            lead = const(_AHEAD) if step > 0 else _backward_lead(context.locate(source).strides)
+            lead = const(_AHEAD) if step > 0 else _lead_by_rows(context.locate(source).strides)
             self._prefetch(base, first + lead, width * abs(step) * dtype.size)
         behind, reach = (width - 1) * max(-step, 0), (width - 1) * abs(step) + places[-1]
         picked: dict[int, Expr] = {}
         for start in (min(start, reach + 1 - width) for start in range(0, reach + 1, width)):
             count = self.count and scalar.clamp((self.count - 1) * step + places[-1] + 1 - start, 0, width)
-            if count and self.count and places[-1] >= step:
+            if self.count and step < 0:
+                count = loops.ramp(width) >= scalar.cast((self.count - 1) * step + behind - start, i32)
+            elif count and self.count and places[-1] >= step:
                 count = scalar.select(self.count > 0, count, 0)
             part = context.read(dtype, width, base, first + (start - behind) * dtype.size, count)
             for place in places:
@@ -341,10 +353,10 @@ class Elements:
             context.write(memory.base, loops.splat(self._spread(offset, i64), self.width), value, self.count)
 
 
-def _backward_lead(strides: Shape) -> Expr:
-    """A sweep that runs backwards along each row asks for the same columns of a later row, unless rows are long."""
+def _lead_by_rows(strides: Shape) -> Expr:
+    """A sweep that reads each row out of order asks for the same columns of a later row, unless rows are long."""
     pitch = strides[-2] if strides[1:] else ZERO
-    return scalar.select((pitch > 0) & (pitch <= _LONGEST_PITCH), scalar.maximum(pitch, _AHEAD), -_AHEAD)
+    return scalar.select((pitch > 0) & (pitch <= LONGEST_PITCH), scalar.maximum(pitch, _AHEAD), -_AHEAD)
 
 
 def _is_repeat(position: Shape) -> bool:

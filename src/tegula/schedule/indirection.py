@@ -17,7 +17,7 @@ from tegula.schedule.layout import LINE, is_contiguous, operands_of
 
 _AHEAD = 16  # steps
 _LEAD = 4096  # bytes, in a sweep
-_LONGEST_ROW = 2048  # bytes, past which the processor finds the stream by itself
+LONGEST_ROW = 2048  # bytes, past which the processor finds the stream by itself
 _CACHED = 1 << 20  # bytes of a table that needs no help
 
 
@@ -32,7 +32,7 @@ def prefetch_lookups(context: Context, loop: Loop, stmt: Let) -> None:
     clamped = arrays.view(source, (), [*position[:-1], scalar.clamp(later, 0, source.shape[-1] - 1)])
     for row in _rows(context, loop, stmt.var):
         ahead = arrays.substitute(row, {stmt.var: Elements(context).value(clamped, ())})
-        _prefetch_row(context, ahead)
+        prefetch_row(context, ahead)
 
 
 def far_gathers(context: Context, values: Sequence[Expr], axis: int) -> list[Expr]:
@@ -51,8 +51,17 @@ def prefetch_later_row(context: Context, gather: Expr, index: Shape, axis: int, 
     context.prefetch_lines(*context.address(source, arrays.replaced(later, down, position)), width * size)
 
 
-def _prefetch_row(context: Context, row: Expr) -> None:
-    (base, first), size = context.address(row, (ZERO,) * len(row.shape)), row.shape[-1] * row.dtype.size
+def is_worth_prefetching(context: Context, row: Expr) -> bool:
+    """Whether a view is a short row of a large tensor."""
+    at_most, size = context.assumptions.at_most, row.dtype.size
+    is_short = at_most(row.shape[-1] * size, LONGEST_ROW)
+    is_far = is_short and not at_most(scalar.product(arrays.unview(row)[0].shape) * size, _CACHED)
+    return is_far and is_contiguous(row, len(row.shape) - 1, context.assumptions)
+
+
+def prefetch_row(context: Context, row: Expr) -> None:
+    base, first = context.address(row, (ZERO,) * len(row.shape))
+    size = scalar.minimum(row.shape[-1] * row.dtype.size, LONGEST_ROW)
     context.loop(scalar.cdiv(size, LINE), lambda line: context.emit(loops.Prefetch(base, first + line * LINE)))
     context.emit(loops.Prefetch(base, first + size - 1))
 
@@ -60,14 +69,12 @@ def _prefetch_row(context: Context, row: Expr) -> None:
 def _rows(context: Context, loop: Loop, index: Expr) -> Iterator[Expr]:
     """The short rows of large tensors that the body reads, and that nothing in it but `index` places."""
     values = [pair[1] for stmt in loop.body.body if (pair := pointwise.assignment(stmt))]
-    others, at_most = defined([loop]) - {index}, context.assumptions.at_most
+    others = defined([loop]) - {index}
     for view in nodes(values):
         if view.op != "view" or not view.shape or not arrays.is_memory(view) or index not in view.free:
             continue
-        source, is_row = view.args[0], all(size.hi <= 1 for size in view.shape[:-1])
+        is_row = all(size.hi <= 1 for size in view.shape[:-1])
         if not is_row or not others.isdisjoint(view.free) or any(index in size.free for size in view.shape):
             continue
-        is_short = at_most(view.shape[-1] * view.dtype.size, _LONGEST_ROW)
-        is_far = is_short and not at_most(scalar.product(source.shape) * view.dtype.size, _CACHED)
-        if is_far and is_contiguous(view, len(view.shape) - 1, context.assumptions):
+        if is_worth_prefetching(context, view):
             yield view

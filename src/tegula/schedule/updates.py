@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-
 from tegula.ir import arrays, loops, scalar, semantics
 from tegula.ir.accesses import varies
 from tegula.ir.expr import AXES, FALSE, ONE, ZERO, Expr, Shape, const
 from tegula.ir.stmt import Update
 from tegula.schedule.context import Context
 from tegula.schedule.elements import LANE, Elements, prefetch
-from tegula.schedule.layout import last_long_axis
+from tegula.schedule.indirection import LONGEST_ROW, is_worth_prefetching, prefetch_row
+from tegula.schedule.layout import last_long_axis, memory_views
 from tegula.schedule.nests import Output
 from tegula.schedule.sweeps import sweep
 from tegula.types.dtypes import DType, bool_, i64, u8
@@ -18,14 +17,14 @@ from tegula.types.dtypes import DType, bool_, i64, u8
 _BATCH = 4096  # addresses that are found at a time
 NEAR = 1 << 15  # places that stay in the cache without being prefetched
 _GROUP = 8  # elements in one step of the loop: a cache line of indices
+_ROWS, _ROWS_AHEAD = 1024, 12  # rows that are listed at a time, and those by which a prefetch leads
 _AHEAD = 128  # elements by which a prefetch leads
 
 
 def update(context: Context, stmt: Update) -> None:
     shape, kind, index = stmt.value.shape, stmt.kind, stmt.index
     if (last := row_axis(stmt)) is not None:
-        rows = arrays.replaced(shape, last, scalar.minimum(shape[last], 1))
-        context.nest(rows, functools.partial(_row, context, stmt))
+        _by_rows(context, stmt, last)
     elif index is not None and not (kind and stmt.shared):
         _one_by_one(context, stmt, index)
     else:
@@ -49,15 +48,53 @@ def total_dtype(dtype: DType) -> DType:
     return u8 if dtype is bool_ else dtype.computed
 
 
-def _row(context: Context, stmt: Update, *at: Expr) -> None:
-    last = row_axis(stmt)
-    assert stmt.index is not None and last is not None
-    position = Elements(context).value(stmt.index, arrays.replaced(at, last, ZERO))
-    along, size = arrays.replaced(at, last, AXES[0]), (stmt.value.shape[last],)
-    target = arrays.view(stmt.target, size, arrays.replaced(along, stmt.axis, position := context.let(position)))
-    value = arrays.view(stmt.value, size, along)
-    output = Output(target, arrays.updated(stmt.kind, target, value) if stmt.kind else value)
-    context.branch(position >= 0, lambda: sweep(context, [output]))
+def _by_rows(context: Context, stmt: Update, last: int) -> None:
+    """Short rows of a large target are prefetched. A list of those that are wanted spares branches by chance."""
+    shape, axis, index = stmt.value.shape, stmt.axis, stmt.index
+    assert index is not None
+    rows, width = arrays.replaced(shape, last, scalar.minimum(shape[last], 1)), shape[last]
+
+    def position(at: Shape) -> Expr:
+        return context.let(Elements(context).value(index, arrays.replaced(at, last, ZERO)))
+
+    def row(x: Expr, at: Shape) -> Expr:
+        return arrays.view(x, (width,), arrays.replaced(at, last, AXES[0]))
+
+    def write(*at: Expr) -> None:
+        target, value = row(stmt.target, arrays.replaced(at, axis, place := position(at))), row(stmt.value, at)
+        output = Output(target, arrays.updated(stmt.kind, target, value) if stmt.kind else value)
+        context.branch(place >= 0, lambda: sweep(context, [output]))
+
+    def batch(*outer: Expr) -> None:
+        def at(i: Expr) -> Shape:
+            return arrays.replaced(outer, axis, outer[axis] * _ROWS + i)
+
+        def note(i: Expr, count: Expr) -> list[Expr]:
+            Elements(context).store(wanted, (count,), i)
+            return [count + scalar.cast(position(at(i)) >= 0, i64)]
+
+        def listed(k: Expr) -> Shape:
+            return at(Elements(context).value(wanted, (k,)))
+
+        def step(k: Expr) -> None:
+            later = listed(scalar.minimum(k + _ROWS_AHEAD, count - 1))
+            prefetch_row(context, row(stmt.target, arrays.replaced(later, axis, position(later))))
+            for x in memory_views([arrays.viewed_at_leaves(row(stmt.value, later))]):
+                if x.shape and is_worth_prefetching(context, x):
+                    prefetch_row(context, x)
+            write(*listed(k))
+
+        (count,) = context.loop(scalar.clamp(shape[axis] - outer[axis] * _ROWS, 0, _ROWS), note, [ZERO])
+        context.loop(count, step)
+
+    is_long = last_long_axis(rows) == axis and not context.assumptions.at_most(shape[axis], _ROWS)
+    if not (is_long and is_worth_prefetching(context, row(stmt.target, (ZERO,) * len(shape)))):
+        context.nest(rows, write)
+        return
+    lanes, longest = context.machine.lanes, LONGEST_ROW // stmt.target.dtype.size
+    width = scalar.minimum(width, lanes if context.assumptions.at_most(width, lanes) else longest)  # for fewer loops
+    with context.scratch(i64, (const(_ROWS),)) as wanted:
+        context.nest(arrays.replaced(rows, axis, scalar.cdiv(shape[axis], _ROWS)), batch)
 
 
 def _atomically(context: Context, stmt: Update, kind: str) -> None:

@@ -11,7 +11,7 @@ from tegula.targets.llvm import casts, mathematics_library
 from tegula.targets.llvm.function import Value
 from tegula.targets.llvm.operations import element_type
 from tegula.targets.llvm.statements import Statements
-from tegula.types.dtypes import DType, bf16, f16, f32, i8, i16, integer
+from tegula.types.dtypes import DType, bf16, f16, f32, i8, i16, i32, integer
 
 
 def elements(vector: Value) -> int:
@@ -71,9 +71,19 @@ class Vectors(Statements):
         name = f"llvm.x86.avx512.mask.scalef.p{letter}.{bits}"
         return self._by_register(expr, step, lambda x, n: self.call(x.type, name, x, n, x, *rest))
 
+    def _picked(self, register: Value, places: Expr) -> Value:
+        """The lanes of a register of integers that the low bits of each of `places` name."""
+        letter = {16: "h", 32: "s", 64: "d"}[places.dtype.bits]
+        name = f"llvm.x86.avx512.permvar.{letter}i.512" if self.machine.lanes == 16 else "llvm.x86.avx2.permd"
+        parts = self._registers(self.value(places), loops.lanes(places), elements(register))
+        return self._joined([self.call(register.type, name, register, part) for part in parts])
+
+    def _permute(self, expr: Expr) -> Value:
+        return self._picked(self.value(expr.args[0]), expr.args[1])
+
     def _entry(self, expr: Expr) -> Value:
-        table = self._constants(expr.attr, f32)
-        return self._by_register(expr, 16, lambda x: self.call(table.type, "llvm.x86.avx512.permvar.sf.512", table, x))
+        table = self.convert("bitcast", self._constants(expr.attr, f32), self.type(i32, 16))
+        return self.convert("bitcast", self._picked(table, expr.args[0]), self.type_of(expr))
 
     def _multiply_add(self, expr: Expr) -> Value | Expr:
         packed, lanes = expr.attr, self.machine.lanes
@@ -113,11 +123,8 @@ class Vectors(Statements):
 
     def _look_up(self, expr: Expr, x: Expr, table: Expr) -> Value:
         """A function of four bits, as a permutation of a register of all its results."""
-        word, step = integer(expr.dtype.bits), loops.lanes(table)
-        results = self.value(scalar.bitcast(table, word))
-        name = f"llvm.x86.avx512.permvar.{'hi' if step == 32 else 'si'}.512"
-        codes = self._registers(self.value(casts.nibble(x, word)), loops.lanes(expr), step)
-        found = self._joined([self.call(results.type, name, results, part) for part in codes])
+        word = integer(expr.dtype.bits)
+        found = self._picked(self.value(scalar.bitcast(table, word)), casts.nibble(x, word))
         return self.convert("bitcast", found, self.type_of(expr))
 
     def _to_bf16(self, expr: Expr) -> Value:

@@ -136,7 +136,8 @@ class Operations(FunctionText):
     def _select(self, expr: Expr) -> Value:
         condition = self.value(expr.args[0])
         a, b = (self.value(arg, loops.lanes(expr)) for arg in expr.args[1:])
-        return self.pure(a.type, f"select {condition}, {a}, {b}", condition, a, b)
+        hint = "" if expr.shape else ", !unpredictable !{}"  # or LLVM may make a branch of it
+        return self.pure(a.type, f"select {condition}, {a}, {b}{hint}", condition, a, b)
 
     def _rarely(self, expr: Expr) -> Value | Expr:
         return scalar.select(*expr.args)
