@@ -73,13 +73,14 @@ class _Kernel:
         self.packed: Expr | None = None
         self.strip: Expr | None = None
         self.epilogue: Epilogue | None = None
-        self.is_turned = False
+        self.is_turned = self.is_vector = False
         if self.panels.hi <= 1 or self.width == words.lanes:
             most = const(_CHUNK * _BAND // self.width // 2)
         elif packs:
             most = const(_CHUNK)
         else:  # a few long rows side by side, or as many short ones as the first cache holds
-            least = (STREAMS if self.height > 1 else STREAMS // 2) // words.product.group
+            self.is_vector = self.height == words.product.group == 1
+            least = (STREAMS if self.height > 1 or self.is_vector else STREAMS // 2) // words.product.group
             most = scalar.clamp(_STREAMED_WORDS // scalar.maximum(b.shape[1], 1), least, _CHUNK)
         self.chunks = scalar.maximum(scalar.cdiv(self.count, most), 1)
         even = scalar.minimum(round_up(scalar.cdiv(self.count, self.chunks), words.lanes), most)
@@ -164,10 +165,22 @@ class _Kernel:
         inner, group = self.a.shape[1], words.product.group
         is_even = self.strip or (inner % group).value == 0
         whole = steps if is_even else scalar.clamp(inner // group - first, 0, steps)
-        sums = self._summed(whole, step, zeros)
+        is_regular = self.is_vector and len(spans[0]) == self.width
+        sums = context.branch(
+            scalar.eq(steps, STREAMS) & ((panel + 1) * self.width <= self.b.shape[1]) if is_regular else FALSE,
+            lambda: [self._side_by_side(row, panel, first, zeros[0])],
+            lambda: self._summed(whole, step, zeros),
+        )
         totals = context.branch(whole < steps, lambda: step(whole, *sums, ragged=True), lambda: sums)
         differs = self.initial is not None or words.product.biased
         return context.branch(scalar.eq(first, 0) & differs, fresh, stored)
+
+    def _side_by_side(self, row: Expr, panel: Expr, first: Expr, total: Expr) -> Expr:
+        """The steps of a vector's chunk. Given a plain load of its own for each row, the processor foresees them."""
+        for k in map(const, range(STREAMS)):
+            right = self.words.across(self.b, first + k, panel * self.width, self.width, masked=False)
+            total = self.words.multiply_add(total, self._lefts(row, first, k, False)[0], right)
+        return total
 
     def _summed(self, count: Expr, step: Callable[..., list[Expr]], zeros: list[Expr]) -> Shape:
         """The steps of a very small tile take turns among several totals, so that none waits for the one before."""

@@ -51,11 +51,11 @@ class Words:
         elements = Elements(self.context, width, scalar.minimum(x.shape[1] - start, width) if masked else None, True)
         return loops.reinterpret(self._operand(elements.vector(x, (row, start + LANE))), self.dtype)
 
-    def across(self, x: Expr, word: Expr, column: Expr, width: int) -> Expr:
+    def across(self, x: Expr, word: Expr, column: Expr, width: int, masked: bool = True) -> Expr:
         """One word from each of `width` columns of `x`, whose first axis is the inner one."""
         (inner, columns), group = x.shape, self.product.group
         rows: list[Expr] = []
-        count = None if (columns % width).value == 0 else scalar.minimum(columns - column, width)
+        count = scalar.minimum(columns - column, width) if masked and (columns % width).value != 0 else None
         for k in (word * group + r for r in range(group)):
             inside = TRUE if not rows or (inner % group).value == 0 else k < inner
             at = k if inside.value else scalar.minimum(k, inner - 1)
