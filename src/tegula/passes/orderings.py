@@ -13,12 +13,13 @@ from tegula.passes.blocks import Blocks, Grid
 from tegula.passes.radix import sort_by_counting
 from tegula.passes.tiling import Sizes
 from tegula.passes.windows import Window, boxed, compute
-from tegula.schedule.layout import doublings, last_long_axis, round_up
+from tegula.schedule.layout import doublings, last_long_axis, memory_views, round_up, turned_axis
 from tegula.types.dtypes import i32
 
 _SORTED = 2048  # keys of a block of short rows
 _NARROWEST = 256  # columns of a block that goes down all the rows
 _WIDEST = 2048
+_TURNED = 16  # rows of a block, if they lie side by side in memory
 _BAND = 128  # rows that are not worth a second stage
 
 
@@ -42,16 +43,30 @@ def by_lines(blocks: Blocks, shape: Shape, axis: int) -> Sizes:
     return blocks.tiling.by_budget(others, len(shape), budget)
 
 
+def _turned_lines(blocks: Blocks, xs: Sequence[Expr], axis: int) -> int | None:
+    """Where rows along `axis` are the columns of some memory, the axis along which they share its cache lines."""
+    if blocks.machine.cheap_atomics or axis != last_long_axis(xs[0].shape):
+        return None
+    views = (view for view in memory_views(list(map(arrays.viewed_at_leaves, xs))) if view.shape)
+    return next((k for view in views if (k := turned_axis(view, blocks.builder.assumptions)) is not None), None)
+
+
+def _side_by_side(sizes: Sizes, turned: int | None) -> Sizes:
+    return [size and scalar.maximum(size, _TURNED) if k == turned else size for k, size in enumerate(sizes)]
+
+
 def scan_in_blocks(blocks: Blocks, target: Expr, value: Expr) -> None:
     """A long scan takes three stages: the total of each stretch, the scan of those, and each stretch from there on."""
     builder, machine = blocks.builder, blocks.machine
     (xs, combine), (axis, is_total) = arrays.scanned(value.args), value.attr
-    shape = xs[0].shape
-    if sizes := whole_lines(blocks, shape, axis):
-        blocks.store(target, value, sizes)
+    shape, turned = xs[0].shape, _turned_lines(blocks, xs, axis)
+    may_be_whole = turned is None or builder.assumptions.at_most(shape[axis], machine.scanned_at_once)
+    if may_be_whole and (sizes := whole_lines(blocks, shape, axis)):
+        blocks.store(target, value, _side_by_side(sizes, turned))
         return
     last = max(last_long_axis(shape) or 0, axis)
-    sizes = [const(machine.scanned_at_once) if k == last else ONE for k in range(len(shape))]
+    stretch = machine.scanned_at_once if turned is None else min(machine.scanned_at_once, _WIDEST)
+    sizes = _side_by_side([const(stretch) if k == last else ONE for k in range(len(shape))], turned)
     if last > axis:
         sizes[last] = const(_WIDEST)
         sizes[axis] = scalar.maximum(blocks.tiling.streamed // scalar.maximum(shape[last], 1), 64)
@@ -90,14 +105,15 @@ def sort_in_blocks(blocks: Blocks, target: Expr, value: Expr) -> None:
     (*rows, length), count = keys.shape, value.shape[-1]
     if builder.assumptions.at_most(length, machine.sorted_at_once):
         budget = scalar.maximum(_SORTED // scalar.maximum(length, 1), 1)
-        blocks.store(target, value, blocks.tiling.by_budget(keys.shape, len(rows), budget))
+        sizes = blocks.tiling.by_budget(keys.shape, len(rows), budget)
+        blocks.store(target, value, _side_by_side(sizes, _turned_lines(blocks, [keys], len(rows))))
         return
     if value.attr and count is length and not machine.cheap_atomics:  # counting takes a key at a time
         sort_by_counting(blocks, target, value)
         return
     rounds = builder.let(scalar.cdiv(doublings(scalar.cdiv(length, machine.sorted_at_once)), 2))  # of two merges each
     chunk = builder.let(scalar.clamp(round_up((length >> rounds * 2) + 1, 64), 1, machine.sorted_at_once))
-    sizes: Sizes = [*[ONE] * len(rows), chunk]
+    sizes = [*[ONE] * len(rows), chunk]
     first = target if count is length else builder.allocate(keys.dtype, keys.shape)
     second = builder.allocate(keys.dtype, keys.shape)
     with blocks.running(blocks.grid(keys.shape, sizes, value.shape)) as grid:
