@@ -161,3 +161,9 @@ def test_a_scatter_down_long_columns_keeps_the_last_duplicate(shape, axis):
     for k in range(shape[axis]):
         np.put_along_axis(expected, index.take([k], axis), values.take([k], axis), axis)
     assert_same(kernel("x, index, y", f"return tg.scatter(x, index, y, {axis})")(x, index, values), expected)
+
+
+def test_a_few_rows_of_a_large_table_may_stay_in_the_caches():
+    chosen, x, rows = kernel("x, rows", "return tg.gather_row(x, rows)"), counting(12_000, 1024), np.arange(2000) * 5
+    assert_same(chosen(x, rows), x[rows])
+    assert ("trial with" in chosen.compile(x, rows).text("loops")) == cpu_machine("host").has("avx2")

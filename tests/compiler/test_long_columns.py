@@ -35,5 +35,20 @@ def test_axes_with_a_stride_of_zero(dtype):
 
 
 def test_a_repeated_row_is_read_once():
-    rows = np.broadcast_to(np.array([1.5, -np.inf, np.nan, 0]), (1 << 30, 4))
-    assert_same(kernel("x", "return tg.sum(x, 0), tg.amax(x, 0)")(rows), [rows[0] * 2**30, rows[0]])
+    """A sum is then a product, which rounds once."""
+    rows = np.broadcast_to(np.array([0.1, 1 / 3, np.pi, -np.inf, np.nan, 0]), (3**17, 6))
+    assert_same(kernel("x", "return tg.sum(x, 0), tg.amax(x, 0)")(rows), [rows[0] * 3**17, rows[0]])
+
+
+@pytest.mark.parametrize("shapes", [[(2100, 37), (16384, 3)], [(16385, 17), (40_000, 2)]], ids=["whole", "in stages"])
+def test_columns_are_sorted_and_scanned_side_by_side(shapes):
+    ordered = kernel("x", "values, places = tg.sort(x.T)\nreturn values, places, tg.cumsum(x.T, 1)")
+    for x in (whole_numbers(*shape) for shape in shapes):
+        assert_same(ordered(x), [np.sort(x.T), np.argsort(x.T, kind="stable"), np.cumsum(x.T, 1)])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_vector_times_long_rows(dtype):
+    shapes = (8, 512), (7, 600), (41, 1000), (600, 2049)
+    calls = [(whole_numbers(1, inner, dtype=dtype), whole_numbers(inner, n, dtype=dtype)) for inner, n in shapes]
+    check_against_numpy("x, w", "return x @ w", calls)

@@ -15,6 +15,7 @@ from tegula.schedule.sweeps import sweep
 from tegula.types.dtypes import DType, bool_, i64, u8
 
 _BATCH = 4096  # addresses that are found at a time
+_SHORT_ROW = 128  # elements of a row, up to which a batch takes several
 NEAR = 1 << 15  # places that stay in the cache without being prefetched
 _GROUP = 8  # elements in one step of the loop: a cache line of indices
 _ROWS, _ROWS_AHEAD = 1024, 12  # rows that are listed at a time, and those by which a prefetch leads
@@ -135,23 +136,34 @@ def _atomically(context: Context, stmt: Update, kind: str) -> None:
 def _one_by_one(context: Context, stmt: Update, index: Expr) -> None:
     """Unless the places are near each other and all wanted, vectors first find a batch of addresses.
 
-    Those can be prefetched. What is left out goes to spare memory, since no branch could be predicted.
+    Those can be prefetched. What is left out goes to spare memory, since no branch could be predicted. Where updates go
+    down the columns, a batch takes several short rows.
     """
     shape, last = stmt.value.shape, last_long_axis(stmt.value.shape) or 0
-    room = (const(min(shape[last].hi, _BATCH)),)
-    is_direct = index.lo >= 0 and stmt.axis == last and context.assumptions.at_most(stmt.target.shape[last], NEAR)
-    lead_axis, lead = _lead(shape, stmt.axis, last)
+    at_most, down = context.assumptions.at_most, last_long_axis(shape[:last])
+    is_direct = index.lo >= 0 and stmt.axis == last and at_most(stmt.target.shape[last], NEAR)
+    steps, (lead_axis, lead) = {last: const(_BATCH)}, _lead(shape, stmt.axis, last)
+    if down == stmt.axis and at_most(shape[last], _SHORT_ROW):
+        lead = _BATCH // scalar.clamp(shape[last], 1, _SHORT_ROW)
+        steps = {stmt.axis: lead, **steps}
+    room = (const(min(scalar.product(shape[axis] for axis in steps).hi, _BATCH)),)
 
     def batch(*outer: Expr) -> None:
-        size = (scalar.clamp(shape[last] - outer[last] * _BATCH, 0, room[0]),)
-        at = arrays.replaced(outer, last, outer[last] * _BATCH + AXES[0])
+        size = tuple(scalar.clamp(shape[axis] - outer[axis] * step, 0, step) for axis, step in steps.items())
+        at, count = outer, context.let(scalar.minimum(scalar.product(size), room[0]))
+        for own, (axis, step) in zip(AXES, steps.items()):
+            at = arrays.replaced(at, axis, outer[axis] * step + own)
         first, second = (context.pointer(stmt.target, arrays.replaced(at, stmt.axis, k)) for k in (ZERO, ONE))
         positions, values = arrays.view(index, size, at), arrays.view(stmt.value, size, at)
         places = arrays.fill(size, first) + positions * (second - first)
+        flat = (arrays.linear(AXES[: len(size)], size),)
         if index.lo < 0:
-            places = scalar.select(positions < 0, arrays.fill(size, context.pointer(spare, AXES[:1])), places)
+            places = scalar.select(positions < 0, arrays.fill(size, context.pointer(spare, flat)), places)
         if not is_direct:
-            sweep(context, [Output(arrays.corner(addresses, size), places, whole=True)])
+            sweep(context, [Output(arrays.view(addresses, size, flat), places, whole=not size[1:])])
+        if size[1:]:  # they wait where one that is left out goes
+            sweep(context, [Output(arrays.view(spare, size, flat), values)])
+            values = spare
 
         def element(i: Expr) -> None:
             elements = Elements(context)
@@ -166,20 +178,20 @@ def _one_by_one(context: Context, stmt: Update, index: Expr) -> None:
             context.write(*place, value)
 
         def group(number: Expr) -> None:
-            here = arrays.at(at, [number * _GROUP])
+            here = arrays.at(at, [*[ZERO] * len(size[1:]), number * _GROUP])  # past its end, a row runs on
             for x in index, stmt.value:
                 prefetch(context, x, arrays.replaced(here, lead_axis, here[lead_axis] + lead))
             for i in range(_GROUP):
                 element(number * _GROUP + i)
 
-        context.loop(size[0] // _GROUP, group)
-        context.loop(size[0] % _GROUP, lambda i: element(size[0] // _GROUP * _GROUP + i))
+        context.loop(count // _GROUP, group)
+        context.loop(count % _GROUP, lambda i: element(count // _GROUP * _GROUP + i))
 
     with (
         context.scratch(i64, (room[0] + _AHEAD,), {0: context.machine.lanes}) as addresses,
         context.scratch(stmt.value.dtype, room) as spare,
     ):
-        context.nest(arrays.replaced(shape, last, scalar.cdiv(shape[last], _BATCH)), batch)
+        context.nest(tuple(scalar.cdiv(n, steps[k]) if k in steps else n for k, n in enumerate(shape)), batch)
 
 
 def _lead(shape: Shape, axis: int, last: int) -> tuple[int, Expr]:

@@ -17,7 +17,7 @@ _THRESHOLDS = {
     "passes.broadcasts": {"_LONG": 1},
     "passes.flatten": {"_MANY_ROWS": 4},
     "passes.halos": {"_FEWEST_STEPS": 2, "_FEW_STEPS": 5},
-    "passes.orderings": {"_SORTED": 64, "_WIDEST": 256, "_BAND": 16},
+    "passes.orderings": {"_SORTED": 64, "_WIDEST": 256, "_BAND": 16, "_TURNED": 3},
     "passes.orient": {"_CACHED": 16},
     "passes.outline": {"_SHORT": 128, "Outliner.short": 128},
     "passes.owned_rows": {"_MANY": 1},
@@ -40,7 +40,7 @@ _THRESHOLDS = {
     "schedule.row_totals": {"_MANY": 2, "_LIGHT": 40},
     "schedule.streaming": dict.fromkeys(["_CROWDED", "_LARGE", "_SHORTEST_ROW", "_LONG_ROW"], 64)
     | dict.fromkeys(["_CACHES", "_FILLED"], 512),
-    "schedule.updates": {"_BATCH": 48, "NEAR": 32},
+    "schedule.updates": {"_BATCH": 48, "_SHORT_ROW": 20, "NEAR": 32, "_ROWS": 5, "_ROWS_AHEAD": 2},
 }
 
 
