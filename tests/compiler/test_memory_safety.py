@@ -164,9 +164,9 @@ def test_offsets_past_32_bits():
 
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.float16, np.float32, np.float64])
 def test_short_rows_that_are_gathered_from_or_reversed(dtype, arch):
     """Whole registers are read, under a mask."""
     random, widths = np.random.default_rng(0), [1, 7, 16, 17, 31, 32, 33, 64, 65]
-    calls = [(np.arange(2 * n).reshape(2, n).astype(dtype), random.integers(n, size=(2, 70))) for n in widths]
+    calls = [(whole_numbers(2, n, dtype=dtype), random.integers(n, size=(2, 70))) for n in widths]
     check_fenced("x, index", "return tg.gather(x, index), x[:, ::-1] + 0, x[:, ::-3] + 0", calls, arch)

@@ -7,7 +7,7 @@ from tegula.ir.accesses import varies
 from tegula.ir.expr import Expr
 from tegula.schedule.context import Context
 from tegula.schedule.layout import LONGEST_PITCH, is_contiguous, long_axes
-from tegula.types.dtypes import DType, integer
+from tegula.types.dtypes import DType, bool_, integer
 
 _REGISTERS = 4
 
@@ -41,7 +41,7 @@ def table_lanes(context: Context, gather: Expr, width: int) -> int:
 
 def looked_up(context: Context, table: Expr, positions: Expr) -> Expr:
     """The lanes of `table` at `positions`."""
-    word, bits = _word(table.dtype), integer(table.dtype.bits, signed=False)
+    word, bits = _word(table.dtype), bool_ if table.dtype is bool_ else integer(table.dtype.bits, signed=False)
     words, places = scalar.cast(scalar.bitcast(table, bits), word), scalar.cast(positions, word)
     step = context.machine.lanes_of(word)
     registers = (loops.shuffle(words, words, range(at, at + step)) for at in range(0, loops.lanes(table), step))
