@@ -11,7 +11,7 @@ from tegula.ir import arrays, polynomial, scalar
 from tegula.ir.builder import Builder
 from tegula.ir.expr import AXES, ONE, TRUE, ZERO, Expr, Shape, Var, const, index_var, nodes
 from tegula.ir.stmt import Check, Let, Region, Stmt, Store, Task, defined, written
-from tegula.passes.flatten import with_fewer_axes
+from tegula.passes.flatten import reducing_fewer_axes, with_fewer_axes
 from tegula.passes.tiling import Sizes, Tiling
 from tegula.passes.windows import Window, boxed, compute
 from tegula.types.dtypes import i64
@@ -114,6 +114,7 @@ class Blocks:
 
     def reduce_in_stages(self, target: Expr, value: Expr) -> None:
         builder, (kind, axes) = self.builder, value.attr
+        value, target = reducing_fewer_axes(value, target, builder.assumptions)
         (x,) = with_fewer_axes(value.args, axes, builder.assumptions)
         grid = self.grid(x.shape, self.tiling.for_split(x, axes), value.shape)
         parts = builder.allocate(x.dtype, tuple(grid.counts[k] if k in axes else n for k, n in enumerate(x.shape)))

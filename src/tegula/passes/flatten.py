@@ -1,46 +1,75 @@
-"""Merges the last axes of an elementwise statement, so that short rows still fill whole vectors."""
+"""Merges neighbouring axes of a statement, so that short rows still fill whole vectors."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 
 from tegula.ir import arrays, polynomial, scalar
 from tegula.ir.assumptions import Assumptions
-from tegula.ir.expr import AXES, ONE, ZERO, Expr
-from tegula.schedule.layout import FEW
+from tegula.ir.expr import AXES, ONE, ZERO, Expr, Shape
+from tegula.schedule.layout import FEW, memory_views, turned_axis
 from tegula.types import limits
 from tegula.types.dtypes import i32, i64, u32
 
 _MANY_ROWS = 1024
+_LONG_ROW = 1024  # elements, past which a reduction gains nothing
 
 
 class _UnevenError(Exception):
     """Some operand does not run on from one row into the next."""
 
 
+def _pairs(x: Expr) -> Iterator[tuple[int, int]]:
+    """Neighbours among the axes that may be long, last first."""
+    long = [axis for axis, size in enumerate(x.shape) if size.value != 1]
+    return ((outer, inner) for inner, outer in itertools.pairwise(reversed(long)))
+
+
 def with_fewer_axes(exprs: Sequence[Expr], allowed: Collection[int], assumptions: Assumptions) -> Sequence[Expr]:
     """Elementwise expressions of one shape, with as many of their last axes merged as are `allowed` and fit."""
-    while len(long := [axis for axis, size in enumerate(exprs[-1].shape) if size.value != 1]) > 1:
-        if long[-2] not in allowed or long[-1] not in allowed:
-            break
-        try:
-            exprs = _merged(exprs, long[-2], long[-1], assumptions)
-        except _UnevenError:
-            break
+    with contextlib.suppress(_UnevenError):
+        while (pair := next(_pairs(exprs[-1]), None)) and all(axis in allowed for axis in pair):
+            exprs = _merged(exprs, *pair, assumptions)
     return exprs
 
 
+def transposing_fewer_axes(exprs: Sequence[Expr], assumptions: Assumptions) -> Sequence[Expr]:
+    """If some of their memory is transposed, any axes are merged, which makes the sides of its squares long."""
+    if list(_pairs(exprs[-1]))[1:] and any(turned_axis(x, assumptions) is not None for x in memory_views(exprs)):
+        for pair in _pairs(exprs[-1]):
+            with contextlib.suppress(_UnevenError):
+                return transposing_fewer_axes(_merged(exprs, *pair, assumptions), assumptions)
+    return exprs
+
+
+def reducing_fewer_axes(value: Expr, target: Expr, assumptions: Assumptions) -> tuple[Expr, Expr]:
+    """A reduction and its target. A short last axis is merged with those before it that are reduced, or kept, too."""
+    (x,), (kind, axes) = value.args, value.attr
+    with contextlib.suppress(_UnevenError):
+        while (pair := next(_pairs(x), None)) and (pair[0] in axes) == (pair[1] in axes):
+            if not assumptions.at_most(x.shape[pair[1]], _LONG_ROW):
+                break
+            if pair[0] in axes:
+                (x,) = _merged([x], *pair, assumptions)
+            else:
+                x, target = _merged([x, target], *pair, assumptions)
+    return arrays.reduce(kind, x, axes), target
+
+
 def _merged(exprs: Sequence[Expr], outer: int, inner: int, assumptions: Assumptions) -> list[Expr]:
-    old = exprs[-1].shape
+    """The expressions have the same sizes along these two axes."""
+    old = exprs[0].shape
     size = scalar.clamp(old[outer] * old[inner], 0, limits.EXTENT)
-    shape = arrays.replaced(arrays.replaced(old, outer, ONE), inner, size)
     index = arrays.replaced(AXES[: len(old)], outer, ZERO)
 
     @functools.cache
     def merge(x: Expr) -> Expr:
         if not x.shape:
             return x
+        shape = arrays.replaced(arrays.replaced(x.shape, outer, ONE), inner, size)
         if scalar.is_elementwise(x):
             return arrays.rebuild(x, tuple(map(merge, x.args)), shape)
         if x.op in ("view", "fill") and all(arg.free.isdisjoint((AXES[outer], AXES[inner])) for arg in x.args):
@@ -50,12 +79,14 @@ def _merged(exprs: Sequence[Expr], outer: int, inner: int, assumptions: Assumpti
             if down and along and down is along * old[inner]:
                 return arrays.view(x, shape, index)
         if x.op == "gather" and x.attr == inner:
-            return merge_gather(*x.args)
+            return merge_gather(x.args[0], x.args[1], shape)
+        if x.op == "gather" and not outer <= x.attr <= inner:
+            return arrays.gather(merge(x.args[0]), merge(x.args[1]), x.attr)
         if (flat := arrays.merged(x, (outer, inner), assumptions.decide)) is None:
             raise _UnevenError
         return arrays.view(flat, shape, index)
 
-    def merge_gather(source: Expr, places: Expr) -> Expr:
+    def merge_gather(source: Expr, places: Expr, shape: Shape) -> Expr:
         """Within tiny rows, it becomes one that adds the start of each row to its indices."""
         is_tiny = (old[inner] > 0) & (old[inner] <= FEW) & (old[outer] > _MANY_ROWS) & (size <= i32.high)
         if not assumptions.decide(is_tiny) or not (flat := arrays.merged(source, (outer, inner), assumptions.decide)):

@@ -14,7 +14,7 @@ from tegula.ir.accesses import Access, Role, contains, follows
 from tegula.ir.expr import AXES, Buffer, Expr, Shape
 from tegula.ir.stmt import Function, Let, Region, Stmt, Store, Update
 from tegula.passes.blocks import Blocks
-from tegula.passes.flatten import with_fewer_axes
+from tegula.passes.flatten import reducing_fewer_axes, transposing_fewer_axes, with_fewer_axes
 from tegula.passes.fusion import MOST_CONCATS, Fuser, Root, is_elementwise
 from tegula.passes.index_checks import IndexCheck, index_check
 from tegula.passes.orderings import scan_in_blocks, sort_in_blocks
@@ -212,6 +212,9 @@ class Outliner(Fuser):
         elif root.parallel == len(root.shape) and is_elementwise(value):
             value, target = self.tiling.along_target(value, target)
             value, target = with_fewer_axes([value, target], range(root.parallel), self.assumptions)
+            value, target = transposing_fewer_axes([value, target], self.assumptions)
+        elif root.parallel == len(root.shape) and value.op == "reduce" and is_elementwise(value.args[0]):
+            value, target = reducing_fewer_axes(value, target, self.assumptions)
         swept_again = root.parallel < len(root.shape) or bool(root.reductions[1:])
         row = self.expr(_row_size(root, root.parallel))
         sizes = self.tiling.for_sweeps([value, target], root.parallel, row, swept_again)

@@ -181,14 +181,21 @@ class Tiling:
 
     def for_split(self, x: Expr, axes: tuple[int, ...]) -> Sizes:
         """Blocks of the operand of a reduction that runs in two stages. The second has few parts to combine."""
-        total = scalar.product(x.shape)
-        sizes = self.by_budget(x.shape, len(x.shape), scalar.clamp(total // 64, self.streamed, 1 << 22))
         last = last_long_axis(x.shape) or 0
         if last not in axes:  # a block sums columns, in registers, over a band of rows
             rows, width = scalar.product(x.shape[axis] for axis in axes), scalar.clamp(x.shape[last], 1, 1024)
             band = scalar.clamp(rows // 1024, scalar.maximum(self.streamed // width, 64), 1 << 22)
-            sizes = self.by_budget(x.shape, last, band)
-            sizes[last] = const(1024)
+            return self.for_bands(x.shape, axes, band, 1024)
+        budget = scalar.clamp(scalar.product(x.shape) // 64, self.streamed, 1 << 22)
+        return self.by_budget(x.shape, len(x.shape), budget)
+
+    def for_bands(self, shape: Shape, axes: tuple[int, ...], rows: Expr, columns: int) -> Sizes:
+        """Blocks of so many rows, which go first to the `axes` that are reduced."""
+        last, down = last_long_axis(shape) or 0, tuple(n if axis in axes else ONE for axis, n in enumerate(shape))
+        left = scalar.maximum(rows // scalar.maximum(scalar.product(down), 1), 1)
+        across = self.by_budget(tuple(ONE if axis in axes else n for axis, n in enumerate(shape)), last, left)
+        sizes = [own or other for own, other in zip(self.by_budget(down, last, rows), across)]
+        sizes[last] = const(columns)
         return sizes
 
     def cuts_inner_axis(self, dot: Expr) -> bool:

@@ -82,9 +82,7 @@ class GpuTiling(Tiling):
             return self.by_budget(x.shape, len(x.shape), const(1 << 15 if is_huge else 1 << 13))
         width = min(power_of_two(self.facts.capacity(x.shape[last])), 128)
         is_tall = not self.assumptions.at_most(scalar.product(x.shape[axis] for axis in axes), 1 << 14)
-        sizes = self.by_budget(x.shape, last, const((1 << 17 if is_tall else 1 << 14) // width))
-        sizes[last] = const(width)
-        return sizes
+        return self.for_bands(x.shape, axes, const((1 << 17 if is_tall else 1 << 14) // width), width)
 
     def matrices(self, dot: Expr) -> Expr:
         return ONE
