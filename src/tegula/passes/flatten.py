@@ -1,11 +1,11 @@
-"""Merges neighbouring axes of a statement, so that short rows still fill whole vectors."""
+"""Merges the axes of a statement, so that short rows still fill whole vectors."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from tegula.ir import arrays, polynomial, scalar
 from tegula.ir.assumptions import Assumptions
@@ -22,26 +22,25 @@ class _UnevenError(Exception):
     """Some operand does not run on from one row into the next."""
 
 
-def _pairs(x: Expr) -> Iterator[tuple[int, int]]:
-    """Neighbours among the axes that may be long, last first."""
-    long = [axis for axis, size in enumerate(x.shape) if size.value != 1]
-    return ((outer, inner) for inner, outer in itertools.pairwise(reversed(long)))
+def _long_axes(x: Expr) -> list[int]:
+    return [axis for axis, size in enumerate(x.shape) if size.value != 1]
 
 
 def with_fewer_axes(exprs: Sequence[Expr], allowed: Collection[int], assumptions: Assumptions) -> Sequence[Expr]:
     """Elementwise expressions of one shape, with as many of their last axes merged as are `allowed` and fit."""
     with contextlib.suppress(_UnevenError):
-        while (pair := next(_pairs(exprs[-1]), None)) and all(axis in allowed for axis in pair):
-            exprs = _merged(exprs, *pair, assumptions)
+        while len(pair := _long_axes(exprs[-1])[-2:]) == 2 and all(axis in allowed for axis in pair):
+            exprs = _merged(exprs, pair, assumptions)
     return exprs
 
 
 def transposing_fewer_axes(exprs: Sequence[Expr], assumptions: Assumptions) -> Sequence[Expr]:
     """If some of their memory is transposed, any axes are merged, which makes the sides of its squares long."""
-    if list(_pairs(exprs[-1]))[1:] and any(turned_axis(x, assumptions) is not None for x in memory_views(exprs)):
-        for pair in _pairs(exprs[-1]):
+    long = _long_axes(exprs[-1])
+    if long[2:] and any(turned_axis(x, assumptions) is not None for x in memory_views(exprs)):
+        for pair in itertools.permutations(long, 2):
             with contextlib.suppress(_UnevenError):
-                return transposing_fewer_axes(_merged(exprs, *pair, assumptions), assumptions)
+                return transposing_fewer_axes(_merged(exprs, pair, assumptions), assumptions)
     return exprs
 
 
@@ -49,19 +48,19 @@ def reducing_fewer_axes(value: Expr, target: Expr, assumptions: Assumptions) -> 
     """A reduction and its target. A short last axis is merged with those before it that are reduced, or kept, too."""
     (x,), (kind, axes) = value.args, value.attr
     with contextlib.suppress(_UnevenError):
-        while (pair := next(_pairs(x), None)) and (pair[0] in axes) == (pair[1] in axes):
+        while len(pair := _long_axes(x)[-2:]) == 2 and (pair[0] in axes) == (pair[1] in axes):
             if not assumptions.at_most(x.shape[pair[1]], _LONG_ROW):
                 break
             if pair[0] in axes:
-                (x,) = _merged([x], *pair, assumptions)
+                (x,) = _merged([x], pair, assumptions)
             else:
-                x, target = _merged([x, target], *pair, assumptions)
+                x, target = _merged([x, target], pair, assumptions)
     return arrays.reduce(kind, x, axes), target
 
 
-def _merged(exprs: Sequence[Expr], outer: int, inner: int, assumptions: Assumptions) -> list[Expr]:
-    """The expressions have the same sizes along these two axes."""
-    old = exprs[0].shape
+def _merged(exprs: Sequence[Expr], pair: Sequence[int], assumptions: Assumptions) -> list[Expr]:
+    """The second axis of the pair takes in the first. Along these two, the expressions have the same sizes."""
+    (outer, inner), old = pair, exprs[0].shape
     size = scalar.clamp(old[outer] * old[inner], 0, limits.EXTENT)
     index = arrays.replaced(AXES[: len(old)], outer, ZERO)
 
@@ -80,7 +79,7 @@ def _merged(exprs: Sequence[Expr], outer: int, inner: int, assumptions: Assumpti
                 return arrays.view(x, shape, index)
         if x.op == "gather" and x.attr == inner:
             return merge_gather(x.args[0], x.args[1], shape)
-        if x.op == "gather" and not outer <= x.attr <= inner:
+        if x.op == "gather" and x.attr != outer:
             return arrays.gather(merge(x.args[0]), merge(x.args[1]), x.attr)
         if (flat := arrays.merged(x, (outer, inner), assumptions.decide)) is None:
             raise _UnevenError

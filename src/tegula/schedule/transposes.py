@@ -34,13 +34,19 @@ def copy_turned(context: Context, target: Expr, along: int, source: Expr, across
         return
     bits, word = integer(dtype.bits, signed=False), integer(max(dtype.bits, 32), signed=False)
     recast = scalar.cast if dtype is bool_ else scalar.bitcast
-    lanes = context.machine.lanes_of(word)
+    lanes, at_most = context.machine.lanes_of(word), context.assumptions.at_most
+    is_narrow = bool(context.streams.inputs) and any(at_most(shape[k], lanes - 1) for k in (along, across))
+
+    def elements(count: Expr | None) -> Elements:
+        row = Elements(context, lanes, count)
+        row.reads_on = is_narrow
+        return row
 
     def load(index: Shape, count: Expr | None = None) -> Expr:
-        return scalar.cast(recast(Elements(context, lanes, count).vector(source, index), bits), word)
+        return scalar.cast(recast(elements(count).vector(source, index), bits), word)
 
     def store(index: Shape, register: Expr, count: Expr | None = None) -> None:
-        Elements(context, lanes, count).store(target, index, recast(scalar.cast(register, bits), dtype))
+        elements(count).store(target, index, recast(scalar.cast(register, bits), dtype))
 
     def square(corner: Shape, rows: Expr, columns: Expr) -> None:
         def line(fixed: int, r: Expr | int, moving: int) -> Shape:
