@@ -87,8 +87,8 @@ class Tiling:
         exprs = [arrays.viewed_at_leaves(x) for x in exprs]
         exprs += [part for joined in nodes(exprs) if joined.op == "concat" for part in joined.args]
         views = [view for view in memory_views(exprs) if len(view.shape) == len(shape)]
-        turned = (turned_axis(view, self.assumptions) for view in views)
-        axis, last = next((axis for axis in turned if axis is not None), parallel), last_long_axis(shape) or 0
+        turned, last = ((turned_axis(view, self.assumptions), view) for view in views), last_long_axis(shape) or 0
+        axis = next((axis for axis, view in turned if axis is not None and not _is_repeated(view, axis)), parallel)
         if axis >= parallel and row is not ONE and (pair := _paired_axes(shape, views, parallel)):
             return self._for_pairs(shape, pair, row)
         if axis >= parallel or axis >= last or shape[axis].hi <= 1:
@@ -117,10 +117,16 @@ class Tiling:
         """Where short rows change their order, as heads and tokens do, a block takes several that lie side by side."""
         crossed = (crossed_axis(view, self.assumptions) for view in views)
         if (axis := next((axis for axis in crossed if axis is not None and axis < parallel), None)) is None:
-            return self.by_budget(shape, parallel, budget)
+            return self._with_whole_rows(shape, self.by_budget(shape, parallel, budget))
         sizes = self.by_budget(shape, parallel, scalar.maximum(budget // scalar.clamp(shape[axis], 1, _CROSSED), 1))
         sizes[axis] = scalar.maximum(sizes[axis] or ONE, _CROSSED)
         return sizes
+
+    def _with_whole_rows(self, shape: Shape, sizes: Sizes) -> Sizes:
+        """Tiny rows that are known to be whole can be swept as one."""
+        *others, last = long_axes(shape) or [0]
+        is_tiny = bool(others) and self.assumptions.at_most(shape[last], self.machine.lanes)
+        return [None if is_tiny and axis == last else size for axis, size in enumerate(sizes)]
 
     def for_product(self, value: Expr) -> Sizes:
         """Blocks that suit the first product under `value`."""
@@ -183,20 +189,20 @@ class Tiling:
         """Blocks of the operand of a reduction that runs in two stages. The second has few parts to combine."""
         last = last_long_axis(x.shape) or 0
         if last not in axes:  # a block sums columns, in registers, over a band of rows
-            rows, width = scalar.product(x.shape[axis] for axis in axes), scalar.clamp(x.shape[last], 1, 1024)
+            rows, columns = scalar.product(x.shape[axis] for axis in axes), x.shape[_first_column(x.shape, axes) :]
+            width = scalar.clamp(scalar.product(columns), 1, 1024)
             band = scalar.clamp(rows // 1024, scalar.maximum(self.streamed // width, 64), 1 << 22)
-            return self.for_bands(x.shape, axes, band, 1024)
+            return self._with_whole_rows(x.shape, self.for_bands(x.shape, axes, band, 1024))
         budget = scalar.clamp(scalar.product(x.shape) // 64, self.streamed, 1 << 22)
         return self.by_budget(x.shape, len(x.shape), budget)
 
     def for_bands(self, shape: Shape, axes: tuple[int, ...], rows: Expr, columns: int) -> Sizes:
-        """Blocks of so many rows, which go first to the `axes` that are reduced."""
-        last, down = last_long_axis(shape) or 0, tuple(n if axis in axes else ONE for axis, n in enumerate(shape))
+        """Blocks of so many `columns`, and of `rows` that go first to the `axes` that are reduced."""
+        first, down = _first_column(shape, axes), tuple(n if axis in axes else ONE for axis, n in enumerate(shape))
         left = scalar.maximum(rows // scalar.maximum(scalar.product(down), 1), 1)
-        across = self.by_budget(tuple(ONE if axis in axes else n for axis, n in enumerate(shape)), last, left)
-        sizes = [own or other for own, other in zip(self.by_budget(down, last, rows), across)]
-        sizes[last] = const(columns)
-        return sizes
+        across = self.by_budget(tuple(ONE if axis in axes else n for axis, n in enumerate(shape)), first, left)
+        sizes = [own or other for own, other in zip(self.by_budget(down, first, rows), across)]
+        return sizes[:first] + self.by_budget(shape, len(shape), const(columns))[first:]
 
     def cuts_inner_axis(self, dot: Expr) -> bool:
         """Whether blocks of results would be too few, or would read short runs of a large operand's rows."""
@@ -226,3 +232,13 @@ def _paired_axes(shape: Shape, views: Sequence[Expr], parallel: int) -> tuple[in
     with_rows = (view for view in views if any(varies(view, axis) for axis in along))
     kinds = {tuple(axis for axis in cut if varies(view, axis)) for view in with_rows} - {()}
     return (cut[0], cut[1]) if cut[1:] and kinds == {(cut[0],), (cut[1],)} else None
+
+
+def _is_repeated(view: Expr, turned: int) -> bool:
+    """Whether each row of a transposed view serves several rows in turn, so that it matters little how it lies."""
+    return any(axis > turned and not varies(view, axis) for axis in long_axes(view.shape))
+
+
+def _first_column(shape: Shape, axes: tuple[int, ...]) -> int:
+    """The axis after the last long one that is reduced."""
+    return max((axis + 1 for axis in long_axes(shape) if axis in axes), default=0)

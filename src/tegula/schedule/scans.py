@@ -63,15 +63,13 @@ class _Scanner:
         context, width, size = self.context, self.width, self.shape[self.last] - start
         whole, left = (ZERO, size) if self.is_narrow else (size // width, size % width)
 
-        def full(i: Expr, *state: Expr) -> Sequence[Expr] | None:
-            elements = Elements(context, width)
-            elements.reads_on = True
-            return step(elements, start + i * width, *state)
+        def vector(position: Expr, count: Expr | None, state: Sequence[Expr]) -> Sequence[Expr] | None:
+            elements = Elements(context, width, count)
+            elements.reads_on = bool(context.streams.inputs) and not self.is_narrow
+            return step(elements, start + position * width, *state)
 
-        carried = context.loop(whole, full, inits)
-        return context.branch(
-            left > 0, lambda: step(Elements(context, width, left), start + whole * width, *carried), lambda: carried
-        )
+        carried = context.loop(whole, lambda i, *state: vector(i, None, state), inits)
+        return context.branch(left > 0, lambda: vector(whole, left, carried), lambda: carried)
 
     def _in_register(self, values: list[Expr]) -> list[Expr]:
         """The scan of one vector. For a total, a longer one first has its neighbours combined until it fits."""
