@@ -10,7 +10,7 @@ from tegula.ir.expr import AXES, ONE, ZERO, Expr, Shape
 from tegula.schedule.context import Context
 from tegula.schedule.layout import long_axes
 
-_LONGEST_ROW = 128  # elements, past which the ends of rows cost little
+_LONGEST_ROW = 1024  # elements, past which the ends of rows cost little
 
 
 def coalesced(context: Context, exprs: Sequence[Expr], shape: Shape, reduced: Sequence[int]) -> Shape:

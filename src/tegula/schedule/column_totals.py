@@ -68,7 +68,7 @@ class _InBands(Nest):
 
     def _fetch_next_band(self, elements: Elements, index: Shape) -> None:
         """A core that reads several rows side by side is slow to foresee them."""
-        for view in self.far if elements.count is None else ():
+        for view in self.far:
             for lane in range(0, elements.width, LINE // view.dtype.size):
                 prefetch(self.context, view, tuple(arrays.substitute(i, {LANE: const(lane)}) for i in index))
 

@@ -50,9 +50,10 @@ def nanoseconds(task: Task) -> Expr:
 
 def _computed(value: Expr) -> list[Expr]:
     """The arrays of which every element takes time. A gather reads only some of its table."""
-    parts = [part for part in nodes([value]) if part.shape and part.op != "fill" and not isinstance(part, Var)]
-    tables = set(nodes(part.args[0] for part in parts if part.op == "gather"))
-    return [part for part in parts if part not in tables]
+    parts, swept = list(nodes([value])), {value}
+    for part in reversed(parts):
+        swept.update(part.args[part.op == "gather" :] if part in swept else ())
+    return [part for part in parts if part in swept and part.shape and part.op != "fill" and not isinstance(part, Var)]
 
 
 def _is_scattered(x: Expr) -> bool:
