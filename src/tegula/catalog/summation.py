@@ -36,10 +36,13 @@ def sum_in_sequence(x: Expr, dtype: DType) -> Expr:
     """`(x[0] + x[1]) + x[2]` and so on, along the first axis, which keeps size 1."""
     totals = current().allocate(dtype, (ONE, *x.shape[1:]))
     across = next((axis for axis, size in enumerate(totals.shape) if size.hi > 1), None)
-    is_turned = across is not None and _runs_down_columns(x)
+    is_turned, is_local = across is not None and _runs_down_columns(x), current().task is not None
 
     def add_band(source: Expr, target: Expr) -> None:
-        add_up(source, target, _SQUARE if is_turned else None)  # the schedule transposes such copies in registers
+        own = target if is_local else current().allocate(dtype, target.shape)  # whole vectors, which no core shares
+        add_up(source, own, _SQUARE if is_turned else None)  # the schedule transposes such copies in registers
+        if own is not target:
+            store(target, own)
 
     if across is None:
         in_bands(ONE, ONE, lambda *_: add_band(x, totals))
@@ -48,7 +51,7 @@ def sum_in_sequence(x: Expr, dtype: DType) -> Expr:
         half = scalar.clamp(scalar.cdiv(x.shape[across] * inner, 2 * _SQUARE) * _SQUARE, _SQUARE, _BAND)
         band = scalar.maximum((_SQUARE if is_turned else half) // inner, 1)
         in_bands(x.shape[across], band, lambda *span: add_band(*(slices(y, across, *span) for y in (x, totals))))
-    return totals if current().task else current().hold(totals, (IN_SEQUENCE, (x,), {}))
+    return totals if is_local else current().hold(totals, (IN_SEQUENCE, (x,), {}))
 
 
 def combine_in_pairs(kind: str, x: Expr, axis: int, dtype: DType) -> Expr:

@@ -9,9 +9,10 @@ from __future__ import annotations
 from tegula.ir import arrays, scalar
 from tegula.ir.accesses import varies
 from tegula.ir.expr import ZERO, Expr, Shape, const
-from tegula.schedule.elements import LANE, Elements, prefetch
+from tegula.schedule.elements import LANE, Elements
 from tegula.schedule.layout import LINE, STREAMS, long_axes, memory_views
 from tegula.schedule.nests import Nest, Totals
+from tegula.schedule.prefetching import prefetch
 
 _BAND = 8 << 10  # bytes of short rows, which the first cache holds until all their columns have had a turn
 _CACHED = 1 << 22  # bytes of a tensor

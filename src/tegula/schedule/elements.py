@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tegula.ir import arrays, loops, polynomial, scalar, semantics
-from tegula.ir.accesses import Role, everywhere, is_position, reached
-from tegula.ir.expr import AXES, ONE, TRUE, ZERO, Expr, Shape, Var, const, nodes
+from tegula.ir.expr import ONE, TRUE, ZERO, Expr, Shape, Var, const, nodes
 from tegula.ir.paddings import padded_part
 from tegula.ir.repeats import division, parts_of
 from tegula.schedule.context import Context
 from tegula.schedule.divisions import by_reciprocal
 from tegula.schedule.fields import Fields
-from tegula.schedule.layout import LINE, LONGEST_PITCH, is_short_step, step_kind
+from tegula.schedule.layout import LINE, is_short_step, step_kind
 from tegula.schedule.powers import by_multiplying
+from tegula.schedule.prefetching import AHEAD, has_many_short_rows, is_read_by_rows, lead_by_rows
 from tegula.schedule.streaming import OrderedRead, OrderedWrite, Stream
-from tegula.schedule.tables import is_read_by_rows, looked_up, table_lanes
+from tegula.schedule.tables import looked_up, table_lanes
 from tegula.types import limits
 from tegula.types.dtypes import DType, bool_, i32, i64, integer, u8
 
-_AHEAD = 4096  # bytes by which a prefetch leads
 _HALF = LINE // 2  # bytes. Where the last cache is nearly full, AMD's cores move whole lines up to a quarter slower
 
 LANE = Var("@lane", lo=0, hi=1024)
@@ -165,7 +164,7 @@ class Elements:
         if position.shape and not any(self._split(i)[1] for k, i in enumerate(row) if k != x.attr):
             if is_read_by_rows(self.context, x):
                 base, offset = self.context.address(source, index)
-                lead = _lead_by_rows(self.context.locate(arrays.unview(source)[0]).strides)
+                lead = lead_by_rows(self.context, arrays.unview(source)[0])
                 self._prefetch(base, self._split(offset)[0] + lead, self.width * x.dtype.size)
             if lanes := table_lanes(self.context, x, self.width):
                 table = Elements(self.context, lanes, scalar.minimum(source.shape[x.attr], lanes), zeroed=True)
@@ -227,8 +226,8 @@ class Elements:
 
         def dense() -> list[Expr]:
             masked = memory.padded is None or self.zeroed
-            if self.reads_on and source.buffers & context.streams.inputs:
-                self._prefetch(memory.base, first + _AHEAD, self.width * dtype.size)
+            if (self.reads_on and source.buffers & context.streams.inputs) or self._is_unforeseen(source):
+                self._prefetch(memory.base, first + AHEAD, self.width * dtype.size)
             if self.is_light and memory.padded is None and self._spans_lines(dtype):
                 var = Var("v", dtype, loops.vector(self.width))
                 context.emit(OrderedRead(var, memory.base, first, piece=_HALF))
@@ -244,6 +243,9 @@ class Elements:
         if kind == "unknown":
             return context.branch(is_dense, dense, strided)[0]
         return (dense if kind == "dense" else strided)()[0]
+
+    def _is_unforeseen(self, source: Expr) -> bool:
+        return self.count is not None and has_many_short_rows(self.context, source)
 
     def _spans_lines(self, dtype: DType) -> bool:
         return self.count is None and dtype is not bool_ and self.width * dtype.size > LINE
@@ -268,7 +270,7 @@ class Elements:
         """Loads from the lowest element that is wanted to the highest, and picks the lanes' own at each place."""
         context, dtype, base, width = self.context, source.dtype, self.context.locate(source).base, self.width
         if self.reads_on and source.buffers & context.streams.inputs:
-            lead = const(_AHEAD) if step > 0 else _lead_by_rows(context.locate(source).strides)
+            lead = const(AHEAD) if step > 0 else lead_by_rows(context, source)
             self._prefetch(base, first + lead, width * abs(step) * dtype.size)
         behind, reach = (width - 1) * max(-step, 0), (width - 1) * abs(step) + places[-1]
         picked: dict[int, Expr] = {}
@@ -334,8 +336,8 @@ class Elements:
                 return
             roomy = whole and memory.padded is not None and LANE in position[memory.padded].free
             count = None if roomy and self.width <= context.machine.lanes else self.count
-            if self.reads_on and count is not None and memory.padded is None:  # no masked store is foreseen
-                self._prefetch(memory.base, first + _AHEAD // 2, self.width * target.dtype.size)
+            if count is not None and memory.padded is None and (self.reads_on or self._is_unforeseen(source)):
+                self._prefetch(memory.base, first + AHEAD // 2, self.width * target.dtype.size)
             context.write(memory.base, first, value, count)
 
         if kind == "dense" and source.buffers & context.streams.outputs and self.width * target.dtype.size >= LINE:
@@ -351,24 +353,3 @@ class Elements:
             context.emit(loops.Spread(memory.base, first, step, value))
         else:
             context.write(memory.base, loops.splat(self._spread(offset, i64), self.width), value, self.count)
-
-
-def _lead_by_rows(strides: Shape) -> Expr:
-    """A sweep that reads each row out of order asks for the same columns of a later row, unless rows are long."""
-    pitch = strides[-2] if strides[1:] else ZERO
-    return scalar.select((pitch > 0) & (pitch <= LONGEST_PITCH), scalar.maximum(pitch, _AHEAD), -_AHEAD)
-
-
-def _is_repeat(position: Shape) -> bool:
-    """Whether a gather reads at a formula in the position alone, and not by an array of indices."""
-    return all(var in AXES or not is_position(var) for entry in position for var in entry.free)
-
-
-def prefetch(context: Context, x: Expr, index: Shape) -> None:
-    """Asks for the memory that `x[index]` reads, except scratch memory and what is broadcast."""
-    own = everywhere(x.shape)
-    for source, access in reached(x, own):
-        spans = all(any(axis in entry.free for entry in access.position) for axis, _ in own.space)
-        is_plain = access.role <= Role.ELEMENT or (access.role is Role.INDEXED and _is_repeat(access.position))
-        if arrays.is_source(source) and is_plain and spans and context.locate(source).padded is None:
-            context.emit(loops.Prefetch(*context.address(source, arrays.at(access.position, index))))

@@ -16,12 +16,12 @@ from typing import NamedTuple
 from tegula.ir import arrays, loops, scalar
 from tegula.ir.expr import ONE, TRUE, ZERO, Expr, Shape, const
 from tegula.schedule.context import Context
-from tegula.schedule.elements import prefetch
 from tegula.schedule.keeping import kept
 from tegula.schedule.layout import LINE, STREAMS, is_contiguous
 from tegula.schedule.machine import Product
 from tegula.schedule.nests import Output
 from tegula.schedule.packing import BIAS, Words
+from tegula.schedule.prefetching import prefetch
 from tegula.schedule.sweeps import sweep
 from tegula.types.dtypes import DType, bf16
 

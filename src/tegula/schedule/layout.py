@@ -15,7 +15,6 @@ from tegula.schedule.machine import Machine
 from tegula.types.dtypes import DType, f64, i64
 
 LINE = 64  # bytes of a cache line
-LONGEST_PITCH = 1 << 15  # bytes from row to row, up to which a prefetch may lead by a whole row
 TOO_MUCH = 1 << 60  # bytes
 STREAMS = 8  # runs of memory that a core reads fastest side by side
 FEW = 4  # elements in a short step, or in a row that is too short to be worth a whole register

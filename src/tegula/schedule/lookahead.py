@@ -17,10 +17,10 @@ from tegula.ir.expr import FALSE, Expr, Shape, Var, nodes
 from tegula.ir.paddings import padded_memory
 from tegula.ir.stmt import Loop, Stmt, Store, Task, defined, mentioned, walk
 from tegula.schedule.context import Block, Context
-from tegula.schedule.elements import prefetch
 from tegula.schedule.grids import following_block
 from tegula.schedule.keeping import placing
 from tegula.schedule.layout import LINE, crossed_axis, last_long_axis, memory_views, turned_axis
+from tegula.schedule.prefetching import prefetch
 from tegula.schedule.streaming import Streams
 from tegula.types import limits
 

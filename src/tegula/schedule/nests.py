@@ -12,7 +12,7 @@ from tegula.ir.expr import AXES, ZERO, Expr, Shape, const, nodes
 from tegula.ir.repeats import division, parts_of
 from tegula.schedule.coalescing import coalesced
 from tegula.schedule.context import Context, outer_count
-from tegula.schedule.elements import LANE, Elements, prefetch
+from tegula.schedule.elements import LANE, Elements
 from tegula.schedule.fields import Fields, fields_among
 from tegula.schedule.indirection import far_gathers, prefetch_later_row
 from tegula.schedule.layout import (
@@ -25,6 +25,7 @@ from tegula.schedule.layout import (
     memory_views,
     step_kind,
 )
+from tegula.schedule.prefetching import prefetch
 
 Totals = Sequence[Expr]
 Step = Callable[[Elements, Shape, Totals], Totals | None]

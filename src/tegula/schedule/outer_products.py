@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from tegula.ir import loops, scalar
 from tegula.ir.expr import FALSE, ONE, TRUE, Expr, Shape, const
 from tegula.schedule.context import Context
-from tegula.schedule.elements import prefetch
 from tegula.schedule.epilogues import Epilogue
 from tegula.schedule.layout import LINE, STREAMS, is_contiguous, round_up
 from tegula.schedule.packing import Words, packed_columns
+from tegula.schedule.prefetching import prefetch
 from tegula.schedule.transposes import upright
 from tegula.types.dtypes import i16
 

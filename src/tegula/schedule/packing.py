@@ -12,10 +12,11 @@ from tegula.ir import arrays, loops, scalar
 from tegula.ir.expr import TRUE, ZERO, Expr, const, node
 from tegula.schedule import layout
 from tegula.schedule.context import Context
-from tegula.schedule.elements import LANE, Elements, prefetch
+from tegula.schedule.elements import LANE, Elements
 from tegula.schedule.keeping import kept
 from tegula.schedule.layout import LINE, STREAMS, is_contiguous
 from tegula.schedule.machine import Product
+from tegula.schedule.prefetching import prefetch
 from tegula.schedule.transposes import transposed
 from tegula.types.dtypes import DType, bf16, i8, i16, i32
 

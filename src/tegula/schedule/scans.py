@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from tegula.ir import arrays, loops, scalar
 from tegula.ir.expr import AXES, ONE, ZERO, Expr, Shape, const
 from tegula.schedule.context import Context, outer_count
-from tegula.schedule.elements import LANE, Elements, prefetch
+from tegula.schedule.elements import LANE, Elements
 from tegula.schedule.layout import last_long_axis
 from tegula.schedule.nests import Output
+from tegula.schedule.prefetching import prefetch
 from tegula.schedule.sweeps import sweep, upright_operands
 from tegula.types.dtypes import i32, i64
 

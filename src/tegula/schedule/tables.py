@@ -1,12 +1,11 @@
-"""Gathers along a row. One so short that a few registers hold it is read whole, and those are permuted."""
+"""Gathers from a row so short that a few registers hold it, by permuting those."""
 
 from __future__ import annotations
 
 from tegula.ir import arrays, loops, scalar
-from tegula.ir.accesses import varies
 from tegula.ir.expr import Expr
 from tegula.schedule.context import Context
-from tegula.schedule.layout import LONGEST_PITCH, is_contiguous, long_axes
+from tegula.schedule.layout import is_contiguous
 from tegula.types.dtypes import DType, bool_, integer
 
 _REGISTERS = 4
@@ -14,17 +13,6 @@ _REGISTERS = 4
 
 def _word(dtype: DType) -> DType:
     return integer(max(dtype.bits, 32), signed=False)
-
-
-def is_read_by_rows(context: Context, gather: Expr) -> bool:
-    """Whether a gather reads much of one row of a large tensor, and then of the next."""
-    source, axis, assumptions = gather.args[0], gather.attr, context.assumptions
-    if not arrays.is_memory(source) or source.buffers.isdisjoint(context.streams.inputs):
-        return False
-    if not any(varies(source, other) for other in long_axes(source.shape) if other != axis):
-        return False
-    most = scalar.minimum(2 * assumptions.ceiling(gather.shape[axis]), LONGEST_PITCH // gather.dtype.size)
-    return bool(assumptions.decide(source.shape[axis] <= most)) and is_contiguous(source, axis, assumptions)
 
 
 def table_lanes(context: Context, gather: Expr, width: int) -> int:

@@ -7,10 +7,11 @@ from tegula.ir.accesses import varies
 from tegula.ir.expr import AXES, FALSE, ONE, ZERO, Expr, Shape, const
 from tegula.ir.stmt import Update
 from tegula.schedule.context import Context
-from tegula.schedule.elements import LANE, Elements, prefetch
+from tegula.schedule.elements import LANE, Elements
 from tegula.schedule.indirection import LONGEST_ROW, is_worth_prefetching, prefetch_row
 from tegula.schedule.layout import last_long_axis, memory_views
 from tegula.schedule.nests import Output
+from tegula.schedule.prefetching import prefetch
 from tegula.schedule.sweeps import sweep
 from tegula.types.dtypes import DType, bool_, i64, u8
 

@@ -36,6 +36,7 @@ _THRESHOLDS = {
     "schedule.keeping": {"_MOST_COPIES": 2},
     "schedule.lookahead": {"_CACHED": 0},
     "schedule.nests": {"_MANY_ROWS": 4, "_LONG_ROW": 16, "_MUCH": 64},
+    "schedule.prefetching": {"_LARGE": 64},
     "schedule.recurrences": {"_LONG_ROW": 16},
     "schedule.row_totals": {"_MANY": 2, "_LIGHT": 40},
     "schedule.streaming": dict.fromkeys(["_CROWDED", "_LARGE", "_SHORTEST_ROW", "_LONG_ROW"], 64)
