@@ -34,6 +34,7 @@ SETTINGS = {
     "stepped": Setting(layout="stepped"),
     "broadcast": Setting(layout="broadcast"),
     "short rows": Setting((1 << 20, 3)),
+    "rows of 21": Setting((200_000, 21)),
     "one long row": Setting((1, 1 << 22)),
 }
 """Every row runs in the first two."""
@@ -69,6 +70,7 @@ class Inputs:
             "w_scales": lambda: formats.quantise(self.get("w"), tg.f8e4m3fn, 0)[1],
             "turned": lambda: placed(self._numbers((width, height))),
             "heads": lambda: placed(self._numbers((height, width // 64, 64))),
+            "maps": lambda: placed(self._numbers((height // 16, width // 4, 7, 7))),
             "runs": lambda: placed(self.get("x").unflatten(1, (-1, 32)).sort(descending=True).values.flatten(1)),
             "octets": lambda: placed(torch.randint(256, shape, dtype=torch.uint8)),
             "image": lambda: placed(torch.randint(256, (*shape, 3), dtype=torch.uint8)),

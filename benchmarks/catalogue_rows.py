@@ -147,6 +147,7 @@ REDUCTIONS = [
         for name in ("sum", "prod", "max", "min", "argmax", "argmin")
     ),
     row("tg.reduce(lambda a, b: tg.maximum(a, b), x, -1e30)", "torch.amax(x, 1)", name="reduce by maximum"),
+    row("tg.sum(maps, 0)", "maps.sum(0)"),
 ]
 
 SHAPES = [
@@ -158,6 +159,7 @@ SHAPES = [
     row("tg.permute(image, [2, 0, 1])", "image.permute(2, 0, 1).contiguous()", "image.transpose(2, 0, 1).copy()"),
     row("tg.permute(planes, [1, 2, 0])", "planes.permute(1, 2, 0).contiguous()", "planes.transpose(1, 2, 0).copy()"),
     row("tg.permute(heads, [1, 0, 2])", "heads.permute(1, 0, 2).contiguous()", "heads.transpose(1, 0, 2).copy()"),
+    row("tg.permute(maps, [2, 3, 0, 1])", "maps.permute(2, 3, 0, 1).contiguous()", "maps.transpose(2, 3, 0, 1).copy()"),
     row("tg.assemble(out, x[1:, 1:], [1, 1])", "out[1:, 1:] = x[1:, 1:]"),
     row("out[:, ::2] = x[:, : x.shape[1] // 2]", "out[:, ::2] = x[:, : x.shape[1] // 2]"),
     row("out.T[...] = turned", "out.T[...] = turned"),
@@ -202,6 +204,7 @@ MICROSCALING = [
 INDEXED = [
     row("tg.gather(x, downward, 0)", "x.gather(0, downward)", "np.take_along_axis(x, downward, 0)"),
     row("tg.mgather(x, rows)", "x.index_select(0, rows)", "x.take(rows, 0)"),
+    row("tg.gather_row(maps, table)", "maps.index_select(0, table)", "maps.take(table, 0)"),
     row("tg.mgather(x, anywhere, 'elem')", "x.take(anywhere)"),
     row(
         "tg.gatherb(x, anywhere[:, : x.shape[1] // 8] // 8 * 32)",
