@@ -51,8 +51,12 @@ def _turned_lines(blocks: Blocks, xs: Sequence[Expr], axis: int) -> int | None:
     return next((k for view in views if (k := turned_axis(view, blocks.builder.assumptions)) is not None), None)
 
 
-def _side_by_side(sizes: Sizes, turned: int | None) -> Sizes:
-    return [size and scalar.maximum(size, _TURNED) if k == turned else size for k, size in enumerate(sizes)]
+def _side_by_side(blocks: Blocks, shape: Shape, sizes: Sizes, turned: int | None) -> Sizes:
+    """Blocks take several of those rows, as long as each core gets some."""
+    if turned is None or (size := sizes[turned]) is None:
+        return sizes
+    rows = scalar.minimum(scalar.cdiv(shape[turned], blocks.machine.cores), _TURNED)
+    return list(arrays.replaced(sizes, turned, scalar.maximum(size, rows)))
 
 
 def scan_in_blocks(blocks: Blocks, target: Expr, value: Expr) -> None:
@@ -62,11 +66,11 @@ def scan_in_blocks(blocks: Blocks, target: Expr, value: Expr) -> None:
     shape, turned = xs[0].shape, _turned_lines(blocks, xs, axis)
     may_be_whole = turned is None or builder.assumptions.at_most(shape[axis], machine.scanned_at_once)
     if may_be_whole and (sizes := whole_lines(blocks, shape, axis)):
-        blocks.store(target, value, _side_by_side(sizes, turned))
+        blocks.store(target, value, _side_by_side(blocks, shape, sizes, turned))
         return
     last = max(last_long_axis(shape) or 0, axis)
     stretch = machine.scanned_at_once if turned is None else min(machine.scanned_at_once, _WIDEST)
-    sizes = _side_by_side([const(stretch) if k == last else ONE for k in range(len(shape))], turned)
+    sizes = _side_by_side(blocks, shape, [const(stretch) if k == last else ONE for k in range(len(shape))], turned)
     if last > axis:
         sizes[last] = const(_WIDEST)
         sizes[axis] = scalar.maximum(blocks.tiling.streamed // scalar.maximum(shape[last], 1), 64)
@@ -106,7 +110,8 @@ def sort_in_blocks(blocks: Blocks, target: Expr, value: Expr) -> None:
     if builder.assumptions.at_most(length, machine.sorted_at_once):
         budget = scalar.maximum(_SORTED // scalar.maximum(length, 1), 1)
         sizes = blocks.tiling.by_budget(keys.shape, len(rows), budget)
-        blocks.store(target, value, _side_by_side(sizes, _turned_lines(blocks, [keys], len(rows))))
+        turned = _turned_lines(blocks, [keys], len(rows))
+        blocks.store(target, value, _side_by_side(blocks, keys.shape, sizes, turned))
         return
     if value.attr and count is length and not machine.cheap_atomics:  # counting takes a key at a time
         sort_by_counting(blocks, target, value)
