@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from kernel_tools import assert_same, check_against_numpy, kernel
 
-SHAPES = (1, 5000), (3, 2047), (3, 2048), (40, 300), (0, 5000), (5000, 0), (70, 17_000)
+SHAPES = (1, 5000), (3, 1023), (3, 1024), (40, 300), (0, 5000), (5000, 0), (70, 17_000)
 
 
 def counting(*shape):

@@ -12,7 +12,7 @@ from tegula.schedule.layout import long_axes, step_kind
 from tegula.schedule.nests import Nest
 from tegula.types.dtypes import bool_
 
-_LONG = 8192  # bytes
+_LONG = 4096  # bytes. Where a large task stores in order, plain loops keep up for twice as long
 
 
 @dataclass(eq=False)
@@ -43,7 +43,8 @@ def run_or_copy(nest: Nest) -> None:
     def copy(*index: Expr) -> None:
         context.emit(Copy(context.pointer(target, index), context.pointer(value, index), size))
 
-    context.branch(pays & (size >= _LONG), lambda: context.nest(rows, copy), nest.run)
+    shortest = _LONG if context.streams.outputs.isdisjoint(target.buffers) else 2 * _LONG
+    context.branch(pays & (size >= shortest), lambda: context.nest(rows, copy), nest.run)
 
 
 def _is_copy(context: Context, target: Expr, value: Expr, axis: int) -> bool:
